@@ -1,0 +1,30 @@
+"""Fast k-means for data larger than RAM.
+
+The public names load on first use, so that workers and ``daskmeans --help`` do not import scikit-learn.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from daskmeans.estimators.kmeans import KMeans
+    from daskmeans.io.opening import open_array
+    from daskmeans.io.writing import write_array
+
+__all__ = ["KMeans", "open_array", "write_array"]
+
+_MODULES = {
+    "KMeans": "estimators.kmeans",
+    "open_array": "io.opening",
+    "write_array": "io.writing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Sources, array output and the model file."""

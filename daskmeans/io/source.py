@@ -1,0 +1,104 @@
+"""The interface between storage formats and the algorithms: rows of features, read in blocks."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from daskmeans.io.labeled import Coordinates
+
+if TYPE_CHECKING:
+    import dask.array as da
+
+# Decoded size to which small chunks are coalesced: it amortizes a task's overhead and suits 768 MiB workers.
+BLOCK_BYTES = 16 * 2**20
+
+type Region = tuple[slice, ...]
+"""One slice per row axis, each with an explicit start and stop."""
+
+type Rows = Any
+"""A 2-D ``numpy.ndarray`` of any real dtype and memory order, a ``numpy.ma.MaskedArray`` whose mask marks the
+values that the source declares missing, or a ``scipy.sparse.csr_array`` without duplicate entries."""
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Source(ABC):
+    """Metadata of a data set. Opening one reads no rows.
+
+    Attributes
+    ----------
+    name
+        The source string, or the type name of an object, for messages.
+    row_chunks
+        Block sizes along each row axis, in Dask's notation. 2-D input has one row axis; N-D input has every axis
+        but the feature axis, and its rows are numbered in C order. The sizes are positive and depend on the
+        metadata alone, because they determine the order of summation.
+    dtype
+        The dtype of the values after decoding.
+    row_bytes
+        Mean decoded size of a row. It defaults to the dense size; sparse sources set it.
+    coordinates
+        Dimension names and coordinates of the row axes, if the source has them.
+    notes
+        Findings that users must see, such as the number of absent chunks. ``fit`` logs them as warnings.
+    """
+
+    name: str
+    row_chunks: tuple[tuple[int, ...], ...]
+    feature_count: int
+    dtype: np.dtype
+    is_sparse: bool = False
+    row_bytes: float = 0.0
+    feature_names: tuple[str, ...] | None = None
+    coordinates: Coordinates | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.row_bytes = self.row_bytes or self.feature_count * self.dtype.itemsize
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return tuple(map(sum, self.row_chunks))
+
+    @property
+    def row_count(self) -> int:
+        return math.prod(self.row_shape)
+
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether the caller's process holds the rows. Per-row results are then NumPy arrays."""
+        return False
+
+    @abstractmethod
+    def to_dask(self) -> da.Array:
+        """Return the rows with chunks ``(*row_chunks, (feature_count,))``: the feature axis is last and whole."""
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ReadableSource(Source):
+    """A source that reads any region on demand. It pickles compactly, and ``read`` is thread-safe."""
+
+    @abstractmethod
+    def read(self, region: Region) -> Rows:
+        """Return the rows of `region` in C order. The caller does not modify them.
+
+        Raises ``OSError`` for a failure that a retry may cure and ``ValueError`` for corrupt data. Both name the
+        file and the chunk or row range.
+        """
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class GraphSource(Source):
+    """A source whose blocks a Dask graph computes. `array` has the layout that ``to_dask`` describes."""
+
+    array: da.Array
+
+    def to_dask(self) -> da.Array:
+        return self.array
+
+
+def flatten_block(block: Any) -> Rows:
+    """Return one computed block of ``Source.to_dask()`` as 2-D rows."""
+    return block if block.ndim == 2 else block.reshape(-1, block.shape[-1])
