@@ -1,0 +1,1 @@
+"""Numba kernels. This package imports neither Dask nor scikit-learn."""

@@ -1,0 +1,142 @@
+"""Exact float64 costs of rows in a tile, and their accumulation per cluster.
+
+These functions define the results. Their order of operations is fixed, so every CPU gives the same bits.
+A cost is the squared Euclidean distance (between unit vectors for the cosine metric, where it is twice
+``1 - cos``) or the generalized Kullback-Leibler divergence.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from daskmeans.kernels import simd
+from daskmeans.kernels.compilation import inline, subroutine
+from daskmeans.kernels.rows import COSINE, KL, compute_dot, fold_lanes
+from daskmeans.kernels.simd import Pointer, Vector
+
+# Each row of a totals table holds these columns after the padded feature sums.
+WEIGHT_COLUMN, COST_COLUMN, COUNT_COLUMN, SCALAR_COLUMN_COUNT = 0, 1, 2, 4
+
+_SQRT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
+_ONE_BITS = int(np.float64(1).view(np.int64))
+_INTEGER_BITS = int(np.float64(2**52).view(np.int64))
+
+
+class ExactCenters(NamedTuple):
+    """Centers in the space of the tiles: scaled, and padded to the same width."""
+
+    metric: int
+    scale: np.ndarray
+    values: np.ndarray
+    logarithms: np.ndarray  # KL only: log(values), and 0 in the padding
+    sums: np.ndarray  # KL only: the sum of each center
+
+
+@inline
+def compute_logarithm(values: Vector) -> Vector:
+    """Return the natural logarithm of four positive numbers to about 1 ulp. Zero gives a finite result.
+
+    ``math.log`` is scalar, and its last bit depends on the C library.
+    """
+    shifted = simd.reinterpret(values, np.int64) + simd.splat(_ONE_BITS - _SQRT_HALF_BITS, 4)
+    exponent_bits = shifted >> simd.splat(52, 4) | simd.splat(_INTEGER_BITS, 4)
+    exponent = simd.reinterpret(exponent_bits, np.float64) - simd.splat(2.0**52 + 1023, 4)
+    mantissa_bits = (shifted & simd.splat(2**52 - 1, 4)) + simd.splat(_SQRT_HALF_BITS, 4)
+    mantissa = simd.reinterpret(mantissa_bits, np.float64)
+    # log(m) = 2 atanh(r), with |r| < 0.172 because m lies between sqrt(1/2) and sqrt(2).
+    ratio = (mantissa - simd.splat(1.0, 4)) / (mantissa + simd.splat(1.0, 4))
+    square = ratio * ratio
+    fourth_power = square * square
+    even, odd = simd.splat(2 / 17, 4), simd.splat(2 / 19, 4)
+    for denominator in (13, 9, 5, 1):
+        even = simd.fused_multiply_add(even, fourth_power, simd.splat(2 / denominator, 4))
+        odd = simd.fused_multiply_add(odd, fourth_power, simd.splat(2 / (denominator + 2), 4))
+    series = simd.fused_multiply_add(odd, square, even)
+    return simd.fused_multiply_add(series, ratio, exponent * simd.splat(0.6931471805599453, 4))
+
+
+@subroutine
+def compute_row_terms(tile: Pointer, count: int, width: int, row_terms: Pointer) -> None:
+    """Write the part of the KL divergence that no center affects: sum(x log x - x), or NaN if an x is negative."""
+    zero = simd.splat(0.0, 4)
+    for row in range(count):
+        total = zero
+        for feature in range(row * width, (row + 1) * width, 4):
+            values = simd.load(tile, feature, 4)
+            terms = simd.fused_multiply_add(values, compute_logarithm(values), zero - values)
+            total += simd.select_less(values, zero, simd.splat(math.nan, 4), terms)
+        row_terms[row] = simd.sum_lanes(total)
+
+
+@inline
+def compute_squared_distance(first: Pointer, second: Pointer, width: int) -> float:
+    total, feature = simd.splat(0.0, 4), 0
+    if width >= 16:
+        wide_total = simd.splat(0.0, 16)
+        while feature + 16 <= width:
+            wide_difference = simd.load(first, feature, 16) - simd.load(second, feature, 16)
+            wide_total += wide_difference * wide_difference
+            feature += 16
+        total = fold_lanes(wide_total)
+    while feature < width:
+        difference = simd.load(first, feature, 4) - simd.load(second, feature, 4)
+        total += difference * difference
+        feature += 4
+    return simd.sum_lanes(total)
+
+
+@inline
+def compute_cost(values: Pointer, row_term: float, centers: ExactCenters, center: int) -> float:
+    """Return the cost of one tile row. It is NaN or infinite for an invalid row, and may round below 0 for KL."""
+    width = centers.values.shape[1]
+    if centers.metric == KL:
+        logarithms = simd.advance(simd.get_pointer(centers.logarithms), center * width)
+        return row_term + (simd.get_pointer(centers.sums)[center] - compute_dot(values, logarithms, width))
+    return compute_squared_distance(values, simd.advance(simd.get_pointer(centers.values), center * width), width)
+
+
+@inline
+def finish_cost(cost: float, metric: int) -> float:
+    """Return a cost in the metric's own unit."""
+    return (0.0 if cost < 0 else cost) * (0.5 if metric == COSINE else 1.0)
+
+
+@subroutine
+def finish_tile(
+    tile: Pointer,
+    start: int,
+    count: int,
+    tile_costs: Pointer,
+    centers: ExactCenters,
+    weights: np.ndarray,
+    labels: Pointer,
+    costs: np.ndarray,
+    totals: np.ndarray,
+) -> int:
+    """Label the tile's invalid rows -1 and return their count; write `costs` and add to `totals` unless empty.
+
+    The feature sums are those of ``weight * (row - center)``. Residuals keep their precision at any offset.
+    """
+    width = centers.values.shape[1]
+    row_weights, row_costs = simd.get_pointer(weights), simd.get_pointer(costs)
+    invalid_count = 0
+    for row in range(count):
+        cost = finish_cost(tile_costs[row], centers.metric)
+        if not abs(tile_costs[row]) < math.inf:
+            labels[row], cost = -1, math.nan
+            invalid_count += 1
+        elif len(totals):
+            weight = row_weights[start + row] if len(weights) else 1.0
+            values, factor = simd.advance(tile, row * width), simd.splat(weight, 4)
+            center = simd.advance(simd.get_pointer(centers.values), labels[row] * width)
+            sums = simd.advance(simd.get_pointer(totals), labels[row] * (width + SCALAR_COLUMN_COUNT))
+            feature = 0
+            while feature < width:
+                residual = simd.load(values, feature, 4) - simd.load(center, feature, 4)
+                simd.store(sums, feature, simd.load(sums, feature, 4) + residual * factor)
+                feature += 4
+            simd.store(sums, width, simd.load(sums, width, 4) + simd.build_vector(weight, weight * cost, 1.0, 0.0))
+        if len(costs):
+            row_costs[start + row] = cost
+    return invalid_count

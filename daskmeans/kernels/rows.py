@@ -1,0 +1,150 @@
+"""Conversion of dense rows to float64 tiles.
+
+The dtype is a run-time value, so that each kernel compiles once for all dtypes. A tile's rows are padded with zeros
+to a multiple of four features, so that no later loop has a remainder.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from daskmeans.kernels import simd
+from daskmeans.kernels.compilation import inline, subroutine
+from daskmeans.kernels.simd import CONVERTS_FLOAT16, Pointer
+
+EUCLIDEAN, COSINE, KL = range(3)
+
+_FLOAT32, _FLOAT64, _UINT8, _FLOAT16 = range(4)
+_DTYPE_CODES = {np.dtype("f4"): _FLOAT32, np.dtype("f8"): _FLOAT64, np.dtype("u1"): _UINT8}
+if CONVERTS_FLOAT16:
+    _DTYPE_CODES[np.dtype("f2")] = _FLOAT16
+
+_CACHE_LINE_BYTES = 64
+_PREFETCH_BYTES = 2048
+
+
+class DenseRows(NamedTuple):
+    """The location of rows whose features are contiguous. The array must outlive this record."""
+
+    address: int
+    row_count: int
+    row_stride: int
+    feature_count: int
+    item_size: int
+    dtype_code: int
+
+
+def is_loadable(values: np.ndarray) -> bool:
+    """Return whether the kernels read `values` in place."""
+    return values.dtype in _DTYPE_CODES and (values.strides[1] == values.itemsize or values.shape[1] == 1)
+
+
+def make_loadable(values: np.ndarray) -> np.ndarray:
+    """Return `values`, or an exact C-order copy in a dtype that the kernels read."""
+    if is_loadable(values):
+        return values
+    if values.dtype in _DTYPE_CODES:
+        return np.ascontiguousarray(values)
+    return np.ascontiguousarray(values, np.float32 if np.can_cast(values.dtype, np.float32) else np.float64)
+
+
+def describe_rows(values: np.ndarray) -> DenseRows:
+    row_count, feature_count = values.shape
+    code = _DTYPE_CODES[values.dtype]
+    return DenseRows(values.ctypes.data, row_count, values.strides[0], feature_count, values.itemsize, code)
+
+
+@inline
+def round_up(value: int, multiple: int) -> int:
+    return (value + multiple - 1) // multiple * multiple
+
+
+@inline
+def choose_tile_rows(row_count: int, width: int) -> int:
+    """Return a multiple of 16 rows. Narrow tiles stay in the L1 cache; wide ones amortize reading the centers."""
+    return min(round_up(row_count, 16), 128 if width <= 32 else 256, round_up(2**18 // width + 1, 16))
+
+
+@inline
+def _convert_rows(rows: DenseRows, start: int, count: int, tile: Pointer, dtype: type) -> None:
+    width, whole = round_up(rows.feature_count, 4), rows.feature_count // 4 * 4
+    row_bytes = rows.feature_count * rows.item_size
+    # Hardware prefetchers do not follow the large strides of a mini-batch.
+    prefetch_offset = (_PREFETCH_BYTES // max(row_bytes, _CACHE_LINE_BYTES) + 1) * rows.row_stride
+    for row in range(count):
+        address = rows.address + (start + row) * rows.row_stride
+        if rows.row_stride > row_bytes + _CACHE_LINE_BYTES:
+            for offset in range(0, row_bytes + _CACHE_LINE_BYTES - 1, _CACHE_LINE_BYTES):
+                simd.prefetch(address + prefetch_offset + offset)
+        values, output = simd.cast_pointer(address, dtype), simd.advance(tile, row * width)
+        feature = 0
+        while feature < whole:
+            simd.store(output, feature, simd.convert(simd.load(values, feature, 4), np.float64))
+            feature += 4
+        if whole < width:
+            remainder = simd.load_partial(values, whole, 4, rows.feature_count - whole)
+            simd.store(output, whole, simd.convert(remainder, np.float64))
+
+
+@inline
+def compute_dot(first: Pointer, second: Pointer, width: int) -> float:
+    total, feature = simd.splat(0.0, 4), 0
+    if width >= 16:
+        wide_total = simd.splat(0.0, 16)
+        while feature + 16 <= width:
+            wide_total += simd.load(first, feature, 16) * simd.load(second, feature, 16)
+            feature += 16
+        total = fold_lanes(wide_total)
+    while feature < width:
+        total += simd.load(first, feature, 4) * simd.load(second, feature, 4)
+        feature += 4
+    return simd.sum_lanes(total)
+
+
+@inline
+def fold_lanes(vector: simd.Vector) -> simd.Vector:
+    """Add the quarters of a vector."""
+    low, high = simd.split_halves(vector)
+    first, second = simd.split_halves(low + high)
+    return first + second
+
+
+@subroutine
+def load_tile(rows: DenseRows, start: int, count: int, metric: int, scale: np.ndarray, tile: Pointer) -> None:
+    """Write `count` rows from `start` to `tile`, multiplied by `scale` unless it is empty.
+
+    The cosine metric normalizes them; a row without a finite, positive length becomes NaN.
+    """
+    if rows.dtype_code == _FLOAT32:
+        _convert_rows(rows, start, count, tile, np.float32)
+    elif rows.dtype_code == _FLOAT64:
+        _convert_rows(rows, start, count, tile, np.float64)
+    elif rows.dtype_code == _UINT8:
+        _convert_rows(rows, start, count, tile, np.uint8)
+    elif CONVERTS_FLOAT16:
+        _convert_rows(rows, start, count, tile, np.uint16)
+    width = round_up(rows.feature_count, 4)
+    if len(scale):
+        factors = simd.get_pointer(scale)
+        for row in range(count):
+            values = simd.advance(tile, row * width)
+            for feature in range(0, width, 4):
+                simd.store(values, feature, simd.load(values, feature, 4) * simd.load(factors, feature, 4))
+    if metric == COSINE:
+        # Square roots and divisions are slow, so four rows share each. Tiles hold a multiple of four rows.
+        for row in range(0, count, 4):
+            first, second = simd.advance(tile, row * width), simd.advance(tile, (row + 1) * width)
+            third, fourth = simd.advance(tile, (row + 2) * width), simd.advance(tile, (row + 3) * width)
+            squares = simd.build_vector(
+                compute_dot(first, first, width),
+                compute_dot(second, second, width),
+                compute_dot(third, third, width),
+                compute_dot(fourth, fourth, width),
+            )
+            inverses = simd.splat(1.0, 4) / simd.sqrt(squares)
+            inverses = simd.select_less(squares, simd.splat(math.inf, 4), inverses, simd.splat(math.nan, 4))
+            for lane in range(4):
+                values, factor = simd.advance(first, lane * width), simd.splat(simd.get_lane(inverses, lane), 4)
+                for feature in range(0, width, 4):
+                    simd.store(values, feature, simd.load(values, feature, 4) * factor)
