@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 # Decoded size to which small chunks are coalesced: it amortizes a task's overhead and suits 768 MiB workers.
 BLOCK_BYTES = 16 * 2**20
 
+# Limit on the decoded size of the chunks that one block must hold at once, checked from metadata.
+MAX_BLOCK_BYTES = 2 * 2**30
+
 type Region = tuple[slice, ...]
 """One slice per row axis, each with an explicit start and stop."""
 
@@ -25,7 +28,7 @@ values that the source declares missing, or a ``scipy.sparse.csr_array`` without
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Source(ABC):
-    """Metadata of a data set. Opening one reads no rows.
+    """Metadata of a data set. Opening one reads no rows, except as `opening_passes` records.
 
     Attributes
     ----------
@@ -43,6 +46,10 @@ class Source(ABC):
         Dimension names and coordinates of the row axes, if the source has them.
     notes
         Findings that users must see, such as the number of absent chunks. ``fit`` logs them as warnings.
+    opening_passes
+        Passes over the rows that opening cost: 1 for CSV and for unknown Dask chunk sizes.
+    skipped_columns
+        The columns of a table that are not features, each with the reason.
     """
 
     name: str
@@ -54,6 +61,8 @@ class Source(ABC):
     feature_names: tuple[str, ...] | None = None
     coordinates: Coordinates | None = None
     notes: list[str] = field(default_factory=list)
+    opening_passes: float = 0.0
+    skipped_columns: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.row_bytes = self.row_bytes or self.feature_count * self.dtype.itemsize

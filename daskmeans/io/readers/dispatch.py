@@ -1,0 +1,118 @@
+"""Choice of a reader by the type of the input. A library is imported only when its objects or files are read."""
+
+import os
+import sys
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from daskmeans.io.readers.combined import ConcatenatedArray, concatenate_arrays
+from daskmeans.io.readers.graph import GraphArray, open_graph_array
+from daskmeans.io.readers.memory import open_memory_array
+from daskmeans.io.readers.stored import Columns, StoredArray
+from daskmeans.io.readers.tables import TableArray, open_table_column
+
+type Opened = StoredArray | GraphArray
+
+
+def open_input(data: Any, columns: Columns, exclude: Collection[str], has_feature_axis: bool = False) -> Opened:
+    """Open any supported input. `columns` and `exclude` apply here to tables and to variables of a group."""
+    name = type(data).__name__
+    if isinstance(data, np.ndarray):
+        return open_memory_array(data, name)
+    if isinstance(data, str | os.PathLike):
+        from daskmeans.io.readers.files import open_path
+
+        return open_path(data, columns, exclude)
+    if _is_instance(data, "dask.array", "Array"):
+        stored = data.get_stored() if _is_instance(data, "daskmeans.io.readers.lazy", "OpenedArray") else None
+        return stored or open_graph_array(data, "Dask array")
+    if _is_instance(data, "scipy.sparse", "sparray", "spmatrix") or _is_instance(data, "sparse", "SparseArray"):
+        from daskmeans.io.readers.sparse import open_memory_sparse
+
+        return open_memory_sparse(data, name)
+    if container := _get_container(data):
+        from daskmeans.io.readers.hierarchy import open_member
+
+        return open_member(container, (data.name or "").strip("/"), columns, exclude)
+    if _is_instance(data, "pandas", "DataFrame", "Series") or _is_instance(
+        data, "dask.dataframe", "DataFrame", "Series"
+    ):
+        return _open_frame(data, columns, exclude)
+    if _is_instance(data, "xarray", "DataArray", "Dataset"):
+        from daskmeans.io.readers.xarray_objects import open_data_array, open_dataset
+
+        is_dataset = _is_instance(data, "xarray", "Dataset")
+        return open_dataset(data, columns, exclude, has_feature_axis) if is_dataset else open_data_array(data)
+    if _is_instance(data, "anndata", "AnnData"):
+        if data.X is None:
+            raise ValueError("The AnnData object has no X. Pass one of its layers or obsm entries.")
+        opened = open_input(data.X, None, ())
+        opened.metadata.column_names = tuple(map(str, data.var_names))
+        return opened
+    if _is_instance(data, "anndata.abc", "CSRDataset", "CSCDataset"):
+        return open_input(data.group, None, ())
+    if isinstance(data, list | tuple | range | int | float | np.generic) or hasattr(data, "__array__"):
+        return open_memory_array(data, name)
+    raise TypeError(f"Expected an array, a sparse matrix, a DataFrame or a path; got {name}.")
+
+
+def open_companion(data: Any, opened: StoredArray | None, name: str) -> Opened:
+    """Open the column or dataset `name` that accompanies `data`, whose features `opened` reads."""
+    if isinstance(opened, TableArray):
+        return open_table_column(opened.table, name)
+    if isinstance(opened, ConcatenatedArray) and isinstance(opened.parts[0], TableArray):
+        parts: list[Any] = [open_companion(data, part, name) for part in opened.parts]
+        return concatenate_arrays(f"{opened.name}/{name}", parts)
+    if isinstance(data, str | os.PathLike):
+        from daskmeans.io.readers.files import open_path_sibling
+
+        return open_path_sibling(data, name)
+    if container := _get_container(data):
+        from daskmeans.io.readers.hierarchy import open_sibling
+
+        return open_sibling(container, data.name.strip("/"), name)
+    if _is_instance(data, "dask.dataframe", "DataFrame"):
+        from daskmeans.io.readers.frames import open_dask_frame_column
+
+        return open_dask_frame_column(data, name)
+    if _is_instance(data, "anndata", "AnnData") and name in data.obs:
+        return _open_frame(data.obs[name], None, ())
+    if _is_instance(data, "xarray", "DataArray", "Dataset") and (
+        name in data.coords or name in getattr(data, "data_vars", ())
+    ):
+        return open_input(data[name], None, ())
+    raise ValueError(f"The {type(data).__name__} has no column {name!r}.")
+
+
+def _is_instance(data: Any, module_name: str, *class_names: str) -> bool:
+    """Test for classes of a module without importing it: no instance exists until it has been imported."""
+    module = sys.modules.get(module_name)
+    return module is not None and isinstance(data, tuple(getattr(module, name, ()) for name in class_names))
+
+
+def _get_container(data: Any) -> Any:
+    if _is_instance(data, "zarr", "Array", "Group"):
+        from daskmeans.io.readers.zarr_store import ZarrContainer
+
+        return ZarrContainer.from_object(data)
+    if _is_instance(data, "h5py", "Dataset", "Group"):
+        from daskmeans.io.readers.hdf5 import Hdf5Container
+
+        if not data:
+            raise ValueError("The HDF5 object belongs to a closed file.")
+        return Hdf5Container(data.file)
+    return None
+
+
+def _open_frame(data: Any, columns: Columns, exclude: Collection[str]) -> Opened:
+    from daskmeans.io.readers import frames
+
+    if _is_instance(data, "pandas", "Series"):
+        return open_memory_array(frames.convert_series(data), "Series", is_numeric=False)
+    if _is_instance(data, "pandas", "DataFrame"):
+        return frames.open_frame(data, columns, exclude)
+    if data.ndim == 1:
+        return frames.open_dask_frame_column(data.to_frame("Series"), "Series")
+    return frames.open_dask_frame(data, columns, exclude)

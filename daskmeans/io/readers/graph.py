@@ -1,0 +1,124 @@
+"""Dask arrays of any chunk layout as sources."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from daskmeans.io.readers.planning import plan_blocks, split_length
+from daskmeans.io.readers.stored import Columns, Metadata, find_column_indices, get_axis_names, select_metadata
+from daskmeans.io.readers.validation import check_dtype, check_not_empty, get_source_fields
+from daskmeans.io.source import BLOCK_BYTES, GraphSource
+
+if TYPE_CHECKING:
+    import dask.array as da
+
+# Rechunking copies, so it pays only for blocks that differ from BLOCK_BYTES by more than this factor.
+_RECHUNK_FACTOR = 8
+
+
+@dataclass(eq=False)
+class GraphArray:
+    """A Dask array with known chunk sizes, and its metadata. `has_selected_columns` makes its columns final."""
+
+    name: str
+    array: da.Array
+    metadata: Metadata = field(default_factory=Metadata)
+    has_selected_columns: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    def select_columns(self, columns: Columns, exclude: Collection[str], axis: int) -> GraphArray:
+        if self.has_selected_columns:
+            return self
+        names = get_axis_names(self.metadata, axis, self.array.ndim)
+        indices = find_column_indices(self.name, names, self.shape[axis], columns, exclude)
+        if indices is None:
+            return self
+        metadata = select_metadata(self.metadata, indices, axis, self.array.ndim)
+        return GraphArray(self.name, self.array[(slice(None),) * axis + (indices,)], metadata)
+
+
+def open_graph_array(array: da.Array, name: str, metadata: Metadata | None = None) -> GraphArray:
+    """Wrap `array`. Unknown chunk sizes cost a pass."""
+    metadata = metadata or Metadata(format="Dask")
+    if any(map(math.isnan, array.shape)):
+        array = array.copy().compute_chunk_sizes()
+        metadata = replace(metadata, opening_passes=1.0)
+    return GraphArray(name, array, metadata)
+
+
+def build_graph_source(graph: GraphArray, feature_axis: int) -> GraphSource:
+    """Validate `graph`, move its feature axis last and rechunk it into blocks of whole rows."""
+    array: Any = graph.array
+    check_dtype(graph.name, array.dtype)
+    check_not_empty(graph.name, array.shape, feature_axis)
+    fields = get_source_fields(graph.metadata, feature_axis, array.ndim)
+    if feature_axis != array.ndim - 1:
+        array = np.moveaxis(array, feature_axis, -1)
+    row_bytes = array.shape[-1] * array.dtype.itemsize
+    if is_sparse := hasattr(array._meta, "nnz"):
+        array = _rechunk_sparse(array)
+        row_bytes = _estimate_sparse_row_bytes(array)
+        fields["opening_passes"] += array.chunks[0][0] / array.shape[0]
+    else:
+        array = array.rechunk((*_plan_row_chunks(array.chunks[:-1], row_bytes), -1), method="tasks")
+    return GraphSource(
+        name=graph.name,
+        row_chunks=array.chunks[:-1],
+        feature_count=array.shape[-1],
+        dtype=array.dtype,
+        is_sparse=is_sparse,
+        row_bytes=row_bytes,
+        array=array,
+        **fields,
+    )
+
+
+def _plan_row_chunks(chunks: tuple[tuple[int, ...], ...], row_bytes: int) -> tuple[tuple[int, ...], ...]:
+    """Drop empty chunks, merge tiny ones and split oversized ones."""
+    chunks = tuple(tuple(filter(None, sizes)) for sizes in chunks)
+    shape = tuple(map(sum, chunks))
+    if math.prod(shape) * row_bytes * _RECHUNK_FACTOR < BLOCK_BYTES * math.prod(map(len, chunks)):
+        chunks = plan_blocks(shape, chunks, row_bytes)
+    largest = tuple(map(max, chunks))
+    if math.prod(largest) * row_bytes <= BLOCK_BYTES * _RECHUNK_FACTOR:
+        return chunks
+    limits = [sizes[0] for sizes in plan_blocks(largest, (1,) * len(largest), row_bytes)]
+    return tuple(
+        tuple(piece for size in sizes for piece in split_length(size, limit))
+        for sizes, limit in zip(chunks, limits, strict=True)
+    )
+
+
+def _rechunk_sparse(array: da.Array) -> da.Array:
+    """Return `array` as one CSR block for each non-empty row chunk."""
+    import dask.array as da
+    from scipy.sparse import csr_array
+
+    if 0 in array.chunks[0]:
+        array = array.blocks[[index for index, size in enumerate(array.chunks[0]) if size]]
+    meta = csr_array((0, 0), dtype=array.dtype)
+    return da.blockwise(_join_sparse_blocks, "ik", array, "ij", new_axes={"k": array.shape[1]}, meta=meta)
+
+
+def _estimate_sparse_row_bytes(array: da.Array) -> float:
+    """Measure the first block, because metadata do not give the density."""
+    from dask import delayed
+
+    from daskmeans.io.readers.sparse import get_csr_bytes
+
+    return delayed(get_csr_bytes)(array.blocks[0].to_delayed().item()).compute() / array.chunks[0][0]
+
+
+def _join_sparse_blocks(blocks: list[Any]) -> Any:
+    from scipy.sparse import hstack
+
+    from daskmeans.io.readers.sparse import convert_to_csr
+
+    matrices = [convert_to_csr(block) for block in blocks]
+    return matrices[0] if len(matrices) == 1 else hstack(matrices, format="csr")

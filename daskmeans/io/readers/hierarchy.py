@@ -1,0 +1,110 @@
+"""Selection and decoding of an array within an HDF5 file or Zarr store."""
+
+import posixpath
+from collections.abc import Collection
+from dataclasses import replace
+
+from daskmeans.io.labeled import Coordinates, Variable
+from daskmeans.io.readers import anndata
+from daskmeans.io.readers.combined import stack_arrays
+from daskmeans.io.readers.container import Container, Node, is_sparse_matrix
+from daskmeans.io.readers.conventions import decode_array, get_referenced_names
+from daskmeans.io.readers.stored import Columns, StoredArray
+
+_LISTING_LIMIT = 30
+
+
+def open_member(container: Container, path: str, columns: Columns, exclude: Collection[str]) -> StoredArray:
+    """Open the array `path`. For a group, open its variables `columns` as features, or its only candidate."""
+    node = container.get_node(path)
+    if node is None:
+        raise ValueError(f"{container.url} has no array {path!r}. {_list_arrays(dict(container.walk_arrays('')))}")
+    if node.shape is None and not is_sparse_matrix(node):
+        paths = {str(column): posixpath.join(path, str(column)) for column in columns or ()}
+        if paths and all((item := container.get_node(each)) and item.shape for each in paths.values()):
+            variables = {column: open_member(container, each, None, ()) for column, each in paths.items()}
+            return stack_arrays(container.get_name(path), variables)
+        path, node = _find_only_array(container, path, node, exclude)
+    if is_sparse_matrix(node):
+        array = anndata.open_sparse_matrix(container, path, node)
+    else:
+        array = decode_array(container.open_stored(path), node.attributes)
+    array.metadata = replace(
+        array.metadata,
+        coordinates=_read_coordinates(container, path, node),
+        column_names=anndata.read_variable_names(container, path),
+    )
+    return array
+
+
+def open_sibling(container: Container, path: str, name: str) -> StoredArray:
+    """Open `name` from the group that holds the array `path`, a group above it, or AnnData's ``obs``."""
+    groups = [path] if (node := container.get_node(path)) and node.shape is None else []
+    while path:
+        groups.append(path := posixpath.dirname(path))
+    for group in groups:
+        for candidate in (posixpath.join(group, name), posixpath.join(group, "obs", name)):
+            if node := container.get_node(candidate):
+                if node.shape is not None:
+                    return open_member(container, candidate, None, ())
+                if column := anndata.open_encoded_column(container, candidate, node):
+                    return column
+    raise ValueError(f"{container.url} has no array {name!r}. {_list_arrays(dict(container.walk_arrays('')))}")
+
+
+def _find_only_array(container: Container, path: str, group: Node, exclude: Collection[str]) -> tuple[str, Node]:
+    if anndata.is_anndata(group) and (node := container.get_node(matrix_path := posixpath.join(path, "X"))):
+        return matrix_path, node
+    arrays = dict(container.walk_arrays(path))
+    auxiliary_names = set(exclude)
+    for node in arrays.values():
+        for key in ("coordinates", "bounds", "grid_mapping"):
+            auxiliary_names.update(get_referenced_names(node.attributes.get(key)))
+    candidates = {
+        name: node
+        for name, node in arrays.items()
+        if node.is_numeric and node.shape and auxiliary_names.isdisjoint((name, posixpath.basename(name)))
+    }
+    candidates = {name: node for name, node in candidates.items() if len(node.shape or ()) > 1} or candidates
+    if len(candidates) == 1:
+        return candidates.popitem()
+    if not candidates:
+        raise ValueError(f"{container.get_name(path)} holds no numeric array. {_list_arrays(arrays)}")
+    raise ValueError(
+        f"{container.get_name(path)} holds several arrays; append the name of one, as in "
+        f"{container.get_name(next(iter(candidates)))}. {_list_arrays(candidates)}"
+    )
+
+
+def _list_arrays(arrays: dict[str, Node]) -> str:
+    entries = [f"{name} {node.shape}" for name, node in arrays.items()]
+    if len(entries) > _LISTING_LIMIT:
+        entries[_LISTING_LIMIT:] = [f"{len(entries) - _LISTING_LIMIT} more"]
+    return f"Arrays: {', '.join(entries) or 'none'}."
+
+
+def _read_coordinates(container: Container, path: str, node: Node) -> Coordinates | None:
+    if node.dimensions is None:
+        return None
+    grid_mapping = node.attributes.get("grid_mapping")
+    names = [
+        *node.dimensions,
+        *get_referenced_names(node.attributes.get("coordinates")),
+        *get_referenced_names(grid_mapping),
+    ]
+    variables = {}
+    for name in dict.fromkeys(names) if path else ():
+        # CF resolves a name in the variable's group first, then in the groups above it.
+        group, variable = path, None
+        while group and variable is None:
+            group = posixpath.dirname(group)
+            variable = container.get_node(posixpath.join(group, name))
+        if variable is None or variable.shape is None:
+            continue
+        dimensions = variable.dimensions or ()
+        if len(dimensions) == len(variable.shape) and set(dimensions) <= set(node.dimensions):
+            values = container.open_stored(posixpath.join(group, name)).read_all()
+            attributes = {key: value for key, value in variable.attributes.items() if key != "bounds"}
+            variables[name] = Variable(dimensions, values, attributes)
+    has_mapping = grid_mapping and variables.keys() >= set(get_referenced_names(grid_mapping))
+    return Coordinates(node.dimensions, variables, grid_mapping if has_mapping else None)

@@ -1,0 +1,88 @@
+"""Uncompressed arrays at a byte offset of a file: NPY, contiguous HDF5 and uncompressed Zarr chunks."""
+
+import math
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+
+from daskmeans.io.location import get_filesystem, is_local
+from daskmeans.io.readers.errors import translate_errors
+from daskmeans.io.readers.stored import Metadata, Selection, StoredArray, format_selection, get_selection_shape
+
+# Metadata reads are small and scattered; larger reads bypass most of this cache.
+_REMOTE_CACHE_BYTES = 2**18
+
+
+def open_file(url: str) -> IO[bytes]:
+    if is_local(url):
+        return open(url, "rb")  # noqa: PTH123
+    filesystem, path = get_filesystem(url)
+    return filesystem.open(path, "rb", block_size=_REMOTE_CACHE_BYTES, cache_type="readahead")
+
+
+def read_raw(url: str, offset: int, shape: tuple[int, ...], selection: Selection, out: np.ndarray) -> None:
+    """Fill the C-contiguous array `out` with `selection` of the C-order array of `shape` at `offset`."""
+    if not out.size:
+        return
+    # Each index of the axes before the last partially selected one starts a contiguous run.
+    run_axis = max((axis for axis, length in enumerate(shape) if out.shape[axis] != length), default=0)
+    starts = np.array([offset], np.int64)
+    for axis, item in enumerate(selection[: run_axis + 1]):
+        indices = np.arange(item.start, item.stop if axis < run_axis else item.start + 1)
+        starts = np.add.outer(starts, indices * (math.prod(shape[axis + 1 :]) * out.itemsize)).ravel()
+    runs = out.reshape(len(starts), -1).view(np.uint8)
+    if is_local(url):
+        with open_file(url) as file:
+            for start, run in zip(starts.tolist(), runs, strict=True):
+                file.seek(start)
+                _check_length(file.readinto(run), len(run), start)  # type: ignore[attr-defined]
+        return
+    filesystem, path = get_filesystem(url)
+    pieces = filesystem.cat_ranges([path] * len(starts), starts.tolist(), (starts + runs.shape[1]).tolist())
+    for start, run, piece in zip(starts, runs, pieces, strict=True):
+        if isinstance(piece, Exception):
+            raise piece
+        _check_length(len(piece), len(run), start)
+        run[:] = np.frombuffer(piece, np.uint8)
+
+
+def _check_length(actual: int, expected: int, offset: int) -> None:
+    if actual != expected:
+        raise ValueError(f"the file is truncated: expected {expected} bytes at offset {offset}, got {actual}")
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class RawArray(StoredArray):
+    url: str
+    offset: int
+    is_fortran_order: bool = False
+
+    def read(self, selection: Selection) -> np.ndarray:
+        step = -1 if self.is_fortran_order else 1
+        out = np.empty(get_selection_shape(selection)[::step], self.dtype)
+        with translate_errors(f"{format_selection(selection)} of {self.name}"):
+            read_raw(self.url, self.offset, self.shape[::step], selection[::step], out)
+        return out.T if self.is_fortran_order else out
+
+
+def open_npy(url: str) -> RawArray:
+    with translate_errors(url), open_file(url) as file:
+        is_version_1 = np.lib.format.read_magic(file) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if is_version_1 else np.lib.format.read_array_header_2_0
+        shape, is_fortran_order, dtype = read_header(file)
+        if dtype.hasobject:
+            raise ValueError("it holds pickled Python objects")
+        offset = file.tell()
+        expected_bytes = math.prod(shape) * dtype.itemsize
+        _check_length(min(file.seek(0, 2) - offset, expected_bytes), expected_bytes, offset)
+    return RawArray(
+        name=url,
+        shape=shape,
+        dtype=dtype,
+        chunks=(1,) * len(shape),
+        metadata=Metadata(format="NPY"),
+        url=url,
+        offset=offset,
+        is_fortran_order=is_fortran_order,
+    )

@@ -1,0 +1,181 @@
+"""The interface that every format implements: an N-D array that reads rectangular selections."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from daskmeans.io.labeled import Coordinates
+
+type Selection = tuple[slice, ...]
+"""One slice per axis, each with an explicit start and stop."""
+
+type AxisChunks = int | tuple[int, ...]
+"""The units in which an axis is decoded: one regular size, or every size. 1 means that any range is cheap."""
+
+type Columns = Sequence[str | int] | None
+
+
+@dataclass(kw_only=True, slots=True)
+class Metadata:
+    """What only the client needs to know about an array. The fields mean the same as those of ``Source``.
+
+    `coordinates` covers every axis, and `column_names` the last one. `files` holds each file's name and length.
+    """
+
+    format: str = "memory"
+    coordinates: Coordinates | None = None
+    column_names: tuple[str, ...] | None = None
+    skipped_columns: dict[str, str] = field(default_factory=dict)
+    files: tuple[tuple[str, int], ...] = ()
+    notes: tuple[str, ...] = ()
+    opening_passes: float = 0.0
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class StoredArray(ABC):
+    """An array in its stored axis order.
+
+    Attributes
+    ----------
+    is_masked
+        Whether ``read`` can return a masked array.
+    sparse_bytes
+        The decoded size of a sparse matrix, whose row `chunks` are already blocks; None for dense arrays.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    chunks: tuple[AxisChunks, ...]
+    is_in_memory: bool = False
+    is_masked: bool = False
+    sparse_bytes: float | None = None
+    metadata: Metadata = field(default_factory=Metadata)
+
+    @abstractmethod
+    def read(self, selection: Selection) -> Any:
+        """Return `selection` as an ndarray, a masked array or a CSR array. Thread-safe."""
+
+    def read_all(self) -> Any:
+        return self.read(select_all(self.shape))
+
+    def select_columns(self, columns: Columns, exclude: Collection[str], axis: int) -> StoredArray:
+        """Return the array restricted along `axis` to `columns` (default: all), without those in `exclude`."""
+        names = get_axis_names(self.metadata, axis, len(self.shape))
+        indices = find_column_indices(self.name, names, self.shape[axis], columns, exclude)
+        if indices is None:
+            return self
+        fields = get_fields(self)
+        fields["shape"] = replace_item(self.shape, axis, len(indices))
+        fields["chunks"] = replace_item(self.chunks, axis, len(indices))
+        fields["metadata"] = select_metadata(self.metadata, indices, axis, len(self.shape))
+        return ColumnSubset(**fields, array=self, axis=axis, indices=indices)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "metadata"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, metadata=Metadata())
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ColumnSubset(StoredArray):
+    """The entries `indices` of `array` along `axis`."""
+
+    array: StoredArray
+    axis: int
+    indices: np.ndarray
+
+    def read(self, selection: Selection) -> Any:
+        indices = self.indices[selection[self.axis]]
+        first = int(indices.min())
+        values = self.array.read(replace_item(selection, self.axis, slice(first, int(indices.max()) + 1)))
+        return values[(slice(None),) * self.axis + (indices - first,)]
+
+
+def get_fields(array: StoredArray) -> dict[str, Any]:
+    """Return the base-class fields of `array`, to construct an array that wraps it."""
+    return {name: getattr(array, name) for name in StoredArray.__dataclass_fields__}
+
+
+def get_axis_names(metadata: Metadata, axis: int, ndim: int) -> tuple[str, ...] | None:
+    """Return the column names or string coordinate of `axis`, if it has any."""
+    if axis == ndim - 1 and metadata.column_names is not None:
+        return metadata.column_names
+    if (coordinates := metadata.coordinates) and (variable := coordinates.variables.get(coordinates.dimensions[axis])):
+        names = tuple(variable.values.tolist())
+        return names if all(isinstance(name, str) for name in names) else None
+    return None
+
+
+def find_column_indices(
+    source_name: str, names: Sequence[str] | None, count: int, columns: Columns, exclude: Collection[str]
+) -> np.ndarray | None:
+    """Resolve column names and positions. Return None if they select all `count` columns in order."""
+    positions = {name: index for index, name in enumerate(names or ())}
+    indices = []
+    for column in range(count) if columns is None else columns:
+        if column in positions:
+            indices.append(positions[str(column)])
+        elif str(column).isdecimal() and int(column) < count:
+            indices.append(int(column))
+        else:
+            available = f"Its columns are {format_names(names)}" if names else f"Its columns are 0 to {count - 1}"
+            raise ValueError(f"{source_name} has no column {column!r}. {available}.")
+    indices = [index for index in indices if not names or names[index] not in exclude]
+    return None if indices == list(range(count)) else np.array(indices, np.intp)
+
+
+def select_metadata(metadata: Metadata, indices: np.ndarray, axis: int, ndim: int) -> Metadata:
+    """Return `metadata` for the entries `indices` along `axis`."""
+    if axis == ndim - 1 and metadata.column_names is not None:
+        metadata = replace(metadata, column_names=tuple(metadata.column_names[index] for index in indices))
+    if coordinates := metadata.coordinates:
+        dimension, variables = coordinates.dimensions[axis], dict(coordinates.variables)
+        for name, variable in variables.items():
+            if dimension in variable.dimensions:
+                values = variable.values.take(indices, variable.dimensions.index(dimension))
+                variables[name] = variable._replace(values=values)
+        metadata = replace(metadata, coordinates=replace(coordinates, variables=variables))
+    return metadata
+
+
+def format_names(names: Sequence[str], limit: int = 20) -> str:
+    remainder = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(map(repr, names[:limit])) + remainder
+
+
+def format_selection(selection: Selection) -> str:
+    return "[" + ", ".join(f"{item.start}:{item.stop}" for item in selection) + "]"
+
+
+def select_all(shape: tuple[int, ...]) -> Selection:
+    return tuple(slice(0, length) for length in shape)
+
+
+def get_selection_shape(selection: Selection) -> tuple[int, ...]:
+    return tuple(item.stop - item.start for item in selection)
+
+
+def get_byte_count(shape: tuple[int, ...], dtype: np.dtype) -> int:
+    return math.prod(shape) * dtype.itemsize
+
+
+def replace_item[Item](items: tuple[Item, ...], index: int, item: Item) -> tuple[Item, ...]:
+    return (*items[:index], item, *items[index + 1 :])
+
+
+def remove_item[Item](items: tuple[Item, ...], index: int) -> tuple[Item, ...]:
+    return items[:index] + items[index + 1 :]
+
+
+def mask_values(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Mask `values`, which must be a writable floating-point array, and store NaN under the mask."""
+    if not mask.any():
+        return values
+    np.copyto(values, np.nan, where=mask)
+    return np.ma.MaskedArray(values, mask, fill_value=np.nan)

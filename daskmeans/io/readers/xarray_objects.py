@@ -1,0 +1,91 @@
+"""xarray DataArrays and Datasets, in which NaN marks a missing value."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from daskmeans.io.labeled import Coordinates, Variable
+from daskmeans.io.readers.combined import describe_stack, stack_arrays
+from daskmeans.io.readers.conventions import build_decoder, decode_array, get_referenced_names
+from daskmeans.io.readers.errors import translate_errors
+from daskmeans.io.readers.graph import GraphArray, open_graph_array
+from daskmeans.io.readers.memory import open_memory_array
+from daskmeans.io.readers.stored import Columns, Metadata, Selection, StoredArray, format_names, format_selection
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class BackendArray(StoredArray):
+    """A variable that xarray reads from a file on demand."""
+
+    variable: Any
+
+    def read(self, selection: Selection) -> np.ndarray:
+        with translate_errors(f"{format_selection(selection)} of {self.name}"):
+            return self.variable[selection].to_numpy()
+
+
+def open_data_array(data: Any) -> StoredArray | GraphArray:
+    name = "DataArray" if data.name is None else f"DataArray {data.name!r}"
+    metadata = Metadata(format="xarray", coordinates=_get_coordinates(data))
+    if data.chunks is not None:
+        array = data.data
+        if decoder := build_decoder(name, data.dtype, data.attrs, is_nan_missing=True):
+            meta = np.ma.empty((0,) * array.ndim, decoder.dtype)
+            array = array.map_blocks(decoder.decode_values, meta=meta, token="decode")
+        return open_graph_array(array, name, metadata)
+    stored: StoredArray
+    if data.variable._in_memory:
+        stored = open_memory_array(data.to_numpy(), name, is_numeric=False)
+        stored.chunks = (1,) * data.ndim
+    else:
+        sizes = [data.encoding.get("preferred_chunks", {}).get(dimension) for dimension in data.dims]
+        chunks = tuple(size if isinstance(size, int) else 1 for size in sizes)
+        stored = BackendArray(name=name, shape=data.shape, dtype=data.dtype, chunks=chunks, variable=data.variable)
+    stored.metadata = metadata
+    return decode_array(stored, data.attrs, is_nan_missing=True)
+
+
+def open_dataset(dataset: Any, columns: Columns, exclude: Collection[str], has_feature_axis: bool) -> Any:
+    """Open the numeric data variables as features, or the only one if the caller names a feature axis."""
+    mappings = [name for data in dataset.values() for name in get_referenced_names(data.attrs.get("grid_mapping"))]
+    dataset = dataset.set_coords([name for name in mappings if name in dataset])
+    auxiliary = {*exclude, *(item.attrs.get("bounds") for item in dataset.coords.values())}
+    names = [
+        name for name, data in dataset.items() if data.ndim and data.dtype.kind in "biuf" and name not in auxiliary
+    ]
+    if has_feature_axis and len(names) == 1:
+        return open_data_array(dataset[names[0]])
+    selected = names if columns is None else list(columns)
+    if has_feature_axis or not selected or not set(selected) <= set(names):
+        raise ValueError(
+            f"The numeric variables of the Dataset are {format_names(names) or 'none'}; got columns={columns!r}. "
+            "Select variables as features with columns, or pass one variable and its feature_axis."
+        )
+    variables = {str(name): dataset[name] for name in selected}
+    if all(data.chunks is None for data in variables.values()):
+        arrays: dict[str, Any] = {name: open_data_array(data) for name, data in variables.items()}
+        return stack_arrays("Dataset", arrays)
+    if len({data.dims for data in variables.values()}) > 1:
+        raise ValueError(
+            f"The variables {format_names(list(variables))} differ in dimensions. Select some with columns."
+        )
+    graphs: list[Any] = [open_data_array(data.chunk()) for data in variables.values()]
+    stacked: Any = np.stack([graph.array for graph in graphs], axis=-1)
+    return GraphArray("Dataset", stacked, describe_stack(graphs[0].metadata, tuple(variables)))
+
+
+def _get_coordinates(data: Any) -> Coordinates:
+    from xarray.conventions import encode_cf_variable
+
+    variables = {}
+    for name, coordinate in data.coords.items():
+        # A MultiIndex has no stored form; its levels are coordinates of their own.
+        if name not in data.indexes or data.indexes[name].nlevels == 1 or name not in data.dims:
+            encoded = encode_cf_variable(coordinate.variable.to_base_variable(), name=name)
+            attributes = {key: value for key, value in encoded.attrs.items() if key != "bounds"}
+            variables[str(name)] = Variable(tuple(map(str, encoded.dims)), encoded.to_numpy(), attributes)
+    grid_mapping = data.attrs.get("grid_mapping") or data.encoding.get("grid_mapping")
+    has_mapping = grid_mapping and variables.keys() >= set(get_referenced_names(grid_mapping))
+    return Coordinates(tuple(map(str, data.dims)), variables, grid_mapping if has_mapping else None)

@@ -1,0 +1,250 @@
+"""Zarr v2 and v3 arrays in directories, ZIP files and object stores."""
+
+import base64
+import math
+import os
+import posixpath
+import threading
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.core.sync import sync
+from zarr.errors import NodeNotFoundError
+from zarr.storage import FsspecStore, LocalStore, StorePath, ZipStore
+
+from daskmeans.io.location import get_filesystem, is_local
+from daskmeans.io.readers import chunked
+from daskmeans.io.readers.container import Container, Node, describe_absent_chunks
+from daskmeans.io.readers.errors import translate_errors
+from daskmeans.io.readers.planning import check_decoded_size, get_largest_chunk
+from daskmeans.io.readers.raw import read_raw
+from daskmeans.io.readers.stored import (
+    Metadata,
+    Selection,
+    StoredArray,
+    format_selection,
+    get_byte_count,
+    get_fields,
+    get_selection_shape,
+)
+from daskmeans.io.source import BLOCK_BYTES
+
+METADATA_FILES = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
+
+_DECOMPRESSORS = {"zstd": chunked.decompress_zstd, "blosc": chunked.decompress_blosc, "zlib": chunked.decompress_zlib}
+_configuration_lock = threading.Lock()
+_thread_state = threading.local()
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ZarrArray(StoredArray):
+    """An array that zarr decodes."""
+
+    array: zarr.Array
+
+    def read(self, selection: Selection) -> np.ndarray:
+        with translate_errors(f"the chunks at {format_selection(selection)} of {self.name}"):
+            return np.asarray(self.array[selection])
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class LocalZarrArray(StoredArray):
+    """A local array of regular C-order chunks with at most one compressor, read without zarr's copies.
+
+    `key_format` turns a chunk's grid index into its path below `directory`.
+    """
+
+    directory: str
+    key_format: str
+    chunk_shape: tuple[int, ...]
+    decompress: chunked.Decompressor | None
+    fill_value: Any
+
+    def read(self, selection: Selection) -> np.ndarray:
+        out = np.empty(get_selection_shape(selection), self.dtype)
+        for index, overlap, destination in chunked.iterate_chunks(self.chunk_shape, selection):
+            key, target = self.key_format.format(*index), out[destination]
+            try:
+                self._read_chunk(f"{self.directory}/{key}", overlap, target)
+            except FileNotFoundError:
+                with translate_errors(self.name):
+                    os.stat(self.directory)  # noqa: PTH116
+                target[...] = self.fill_value
+            except Exception:
+                with translate_errors(f"chunk {key} of {self.name}"):
+                    raise
+        return out
+
+    def _read_chunk(self, path: str, overlap: Selection, target: np.ndarray) -> None:
+        if self.decompress is None and (target.nbytes > BLOCK_BYTES // 16 or self.chunks != self.chunk_shape):
+            values = target if target.flags.c_contiguous else np.empty_like(target, order="C")
+            read_raw(path, 0, self.chunk_shape, overlap, values)
+            if values is not target:
+                target[...] = values
+        else:
+            decompress = self.decompress or chunked.copy_bytes
+            chunked.decode_chunk(decompress, _read_into_thread_buffer(path), self.chunk_shape, overlap, target)
+
+
+def _read_into_thread_buffer(path: str) -> memoryview:
+    """Read a file into a buffer that the thread's next call overwrites, which saves its page faults."""
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        size = os.fstat(file.fileno()).st_size
+        buffer = getattr(_thread_state, "buffer", None)
+        if buffer is None or len(buffer) < size:
+            buffer = np.empty(size + size // 8, np.uint8).data
+            if size <= 2 * BLOCK_BYTES:
+                _thread_state.buffer = buffer
+        return buffer[: file.readinto(buffer[:size])]
+
+
+class ZarrContainer(Container):
+    def __init__(self, store: Any, url: str, opened_array: zarr.Array | None = None) -> None:
+        self.store, self.url = store, url
+        self._members: dict[str, Any] = {} if opened_array is None else {opened_array.path: opened_array}
+
+    @classmethod
+    def from_url(cls, url: str) -> ZarrContainer:
+        store: Any
+        if is_local(url):
+            store = ZipStore(url, mode="r") if url.lower().endswith(".zip") else LocalStore(url, read_only=True)
+        else:
+            get_filesystem(url)
+            chained_url = f"zip://::{url}" if url.lower().endswith(".zip") else url
+            store = FsspecStore.from_url(chained_url, {"use_listings_cache": False}, read_only=True)
+        return cls(store, url)
+
+    @classmethod
+    def from_object(cls, member: zarr.Array | zarr.Group) -> ZarrContainer:
+        store, url = member.store, str(member.store)
+        if type(store) is LocalStore:
+            url = str(store.root.absolute())
+            store = LocalStore(url, read_only=True)
+        elif type(store) is ZipStore and store.read_only and store.path is not None:
+            url = str(store.path.absolute())
+            store = ZipStore(url, mode="r")
+        return cls(store, url, member if isinstance(member, zarr.Array) else None)
+
+    def get_node(self, path: str) -> Node | None:
+        member = self._open_member(path)
+        if member is None:
+            # Hierarchies may lack group metadata.
+            return Node({}) if self.list_children(path) else None
+        attributes = dict(member.attrs)
+        if attributes.get("daskmeans_incomplete"):
+            raise ValueError(f"{self.get_name(path)} is incomplete: the write that created it did not finish.")
+        if isinstance(member, zarr.Group):
+            return Node(attributes)
+        dimensions = attributes.pop("_ARRAY_DIMENSIONS", None)
+        if member.metadata.zarr_format == 3:
+            dimensions = member.metadata.dimension_names
+        elif dimensions is not None and member.fill_value:
+            # In Zarr v2, xarray stores _FillValue as the fill value. 0 is also zarr's default, so it is data.
+            attributes.setdefault("_FillValue", member.fill_value)
+        if member.dtype.kind == "f" and isinstance(encoded := attributes.get("_FillValue"), str):
+            # In Zarr v3, xarray stores it as the base64 form of a float64.
+            with translate_errors(f"_FillValue of {self.get_name(path)}"):
+                is_base64 = encoded.endswith("=")
+                attributes["_FillValue"] = np.frombuffer(base64.b64decode(encoded))[0] if is_base64 else float(encoded)
+        is_named = dimensions and all(dimensions)
+        return Node(attributes, member.shape, member.dtype.kind in "biuf", tuple(dimensions) if is_named else None)
+
+    def list_children(self, path: str) -> list[str]:
+        with translate_errors(self.get_name(path)), suppress(FileNotFoundError, NotADirectoryError):
+            return [name for name in sync(_collect(self.store.list_dir(path))) if name and name not in METADATA_FILES]
+        return []
+
+    def open_stored(self, path: str) -> StoredArray:
+        array, name = self._bind_fused_pipeline(self._open_member(path)), self.get_name(path)
+        chunks: Any = array.read_chunk_sizes if _is_rectilinear(array) else array.chunks
+        is_sharded = any(codec["name"] == "sharding_indexed" for codec in array.metadata.to_dict().get("codecs", ()))
+        if is_sharded and not _is_rectilinear(array) and get_byte_count(array.shards, array.dtype) <= 2 * BLOCK_BYTES:
+            chunks = array.shards
+        stored = ZarrArray(
+            name=name,
+            shape=array.shape,
+            dtype=array.dtype,
+            chunks=chunks,
+            metadata=Metadata(
+                format=f"Zarr v{array.metadata.zarr_format}" + ", sharded" * is_sharded,
+                notes=self._count_absent_chunks(array, name, "shards" if is_sharded else "chunks"),
+            ),
+            array=array,
+        )
+        local = _open_local_array(stored)
+        # An edge chunk decodes to the full chunk shape.
+        extents = [get_largest_chunk(2**62, sizes) for sizes in (local or stored).chunks]
+        check_decoded_size(name, extents, array.dtype.itemsize)
+        return local or stored
+
+    def _open_member(self, path: str) -> Any:
+        if path not in self._members:
+            self._members[path] = None
+            with translate_errors(self.get_name(path)):
+                store_path = StorePath(self.store, path)
+                with suppress(NodeNotFoundError, FileNotFoundError):
+                    self._members[path] = zarr.open(store_path, mode="r" if self.store.read_only else "r+")
+        return self._members[path]
+
+    def _bind_fused_pipeline(self, array: zarr.Array) -> Any:
+        """Reopen `array` with the codec pipeline that has the least overhead per chunk."""
+        pipeline = {"codec_pipeline.path": "zarr.core.codec_pipeline.FusedCodecPipeline"}
+        with _configuration_lock, zarr.config.set(pipeline):
+            return zarr.Array(zarr.AsyncArray(array.metadata, StorePath(self.store, array.path), array.config))
+
+    def _count_absent_chunks(self, array: zarr.Array, name: str, unit: str) -> tuple[str, ...]:
+        if not self.store.supports_listing or name.startswith(("http://", "https://")):
+            return ()
+        with translate_errors(name):
+            if type(self.store) is LocalStore:
+                names = [file for _, _, files in os.walk(self.store.root / array.path) for file in files]
+            else:
+                prefix = f"{array.path}/" if array.path else ""
+                names = [posixpath.basename(key) for key in sync(_collect(self.store.list_prefix(prefix)))]
+        stored_count = sum(file[-1:].isdecimal() or file == "c" for file in names)
+        count = math.prod(map(len, array.write_chunk_sizes)) if array.size else 0
+        return describe_absent_chunks(name, stored_count, count, unit, array.fill_value)
+
+
+async def _collect(keys: AsyncIterator[str]) -> list[str]:
+    return [key async for key in keys]
+
+
+def _is_rectilinear(array: Any) -> bool:
+    return array.metadata.zarr_format == 3 and array.metadata.to_dict()["chunk_grid"]["name"] != "regular"
+
+
+def _open_local_array(stored: ZarrArray) -> LocalZarrArray | None:
+    """Return the direct reader for `stored`, if its store, grid and codecs allow one."""
+    array: Any = stored.array
+    is_regular = array.ndim and array.dtype.kind in "biuf" and not _is_rectilinear(array)
+    if type(array.store) is not LocalStore or not is_regular or not array.config.read_missing_chunks:
+        return None
+    document, dtype = array.metadata.to_dict(), array.dtype
+    if array.metadata.zarr_format == 2:
+        if array.filters or array.order != "C":
+            return None
+        compressors = [codec.codec_id for codec in array.compressors]
+    else:
+        serializer, *codecs = document["codecs"]
+        if serializer["name"] != "bytes" or document["chunk_key_encoding"]["name"] not in ("default", "v2"):
+            return None
+        dtype = dtype.newbyteorder(">" if serializer.get("configuration", {}).get("endian") == "big" else "<")
+        compressors = [codec["name"] for codec in codecs]
+    if len(compressors) > 1 or not set(compressors) <= _DECOMPRESSORS.keys():
+        return None
+    stored = replace(stored, dtype=np.dtype(dtype.str))
+    if not compressors and get_byte_count(array.chunks, dtype) > BLOCK_BYTES:
+        stored = replace(stored, chunks=(1,) * array.ndim)
+    return LocalZarrArray(
+        **get_fields(stored),
+        directory=str(array.store.root / array.path),
+        key_format=array.metadata.encode_chunk_key((0,) * array.ndim).replace("0", "{}"),
+        chunk_shape=array.chunks,
+        decompress=_DECOMPRESSORS[compressors[0]] if compressors else None,
+        fill_value=0 if array.fill_value is None else array.fill_value,
+    )
