@@ -38,3 +38,10 @@ def s3_bucket(s3_filesystem):
     name = f"bucket-{uuid.uuid4().hex}"
     s3_filesystem.mkdir(name)
     return f"s3://{name}"
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Plan blocks of 1 KiB, so that small inputs span several."""
+    for module in ("csv", "graph", "hdf5", "planning", "sparse", "zarr_store"):
+        monkeypatch.setattr(f"daskmeans.io.readers.{module}.BLOCK_BYTES", 1024)

@@ -52,8 +52,7 @@ def match_axes(values: StoredArray | GraphArray, source: Source, label: str) -> 
 
 
 def broadcast_stored(array: StoredArray, axes: tuple[int, ...], shape: tuple[int, ...]) -> BroadcastArray:
-    fields = get_fields(array) | {"shape": shape, "chunks": (1,) * len(shape)}
-    fields["metadata"] = Metadata(notes=array.metadata.notes)
+    fields = get_fields(array, shape=shape, chunks=(1,) * len(shape), metadata=Metadata(notes=array.metadata.notes))
     return BroadcastArray(**fields, array=array, axes=axes)
 
 

@@ -51,10 +51,10 @@ def open_encoded_column(container: Container, path: str, node: Node) -> StoredAr
     if encoding == "categorical":
         codes = _open_child(container, path, "codes")
         categories = np.array([*_read_column(container, posixpath.join(path, "categories")), None], object)
-        return CategoricalColumn(**get_fields(codes) | {"dtype": categories.dtype}, codes=codes, categories=categories)
+        return CategoricalColumn(**get_fields(codes, dtype=categories.dtype), codes=codes, categories=categories)
     if encoding.startswith("nullable"):
         values, mask = _open_child(container, path, "values"), _open_child(container, path, "mask")
-        return NullableColumn(**get_fields(values) | {"is_masked": True}, values=values, mask=mask)
+        return NullableColumn(**get_fields(values, is_masked=True), values=values, mask=mask)
     return None
 
 

@@ -68,7 +68,7 @@ def decode_array(array: StoredArray, attributes: dict[str, Any], *, is_nan_missi
     decoder = build_decoder(array.name, array.dtype, attributes, is_nan_missing)
     if decoder is None:
         return array
-    fields = get_fields(array) | {"dtype": decoder.dtype, "is_masked": bool(decoder.missing_values)}
+    fields = get_fields(array, dtype=decoder.dtype, is_masked=bool(decoder.missing_values))
     return DecodedArray(**fields, array=array, decoder=decoder)
 
 

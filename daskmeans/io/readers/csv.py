@@ -60,7 +60,8 @@ def open_csv(url: str) -> tuple[CsvTable, tuple[str, ...]]:
     with translate_errors(url), open_file(url) as file:
         text = _decompress(file, url)
         names, notes = _read_header(text, url)
-        offsets, range_rows = [text.tell()], []
+        offsets = [text.tell()]
+        range_rows: list[int] = []
         profiles = {name: _ColumnProfile() for name in names}
         for data in _iterate_ranges(text, BLOCK_BYTES):
             table = _parse(data, url, names)
@@ -184,7 +185,9 @@ def _parse(data: bytes, url: str, names: list[str] | None, types: dict[str, Any]
             pa.BufferReader(data),
             # Tasks already run in parallel; only the scan uses pyarrow's threads.
             arrow_csv.ReadOptions(column_names=names, use_threads=types is None),
-            arrow_csv.ParseOptions(delimiter, newlines_in_values=b'"' in data, invalid_row_handler=_skip_blank_row),
+            arrow_csv.ParseOptions(
+                delimiter=delimiter, newlines_in_values=b'"' in data, invalid_row_handler=_skip_blank_row
+            ),
             arrow_csv.ConvertOptions(column_types=types, include_columns=list(types or ()), strings_can_be_null=True),
         )
     except (pa.ArrowInvalid, UnicodeDecodeError) as error:

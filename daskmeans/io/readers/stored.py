@@ -97,9 +97,9 @@ class ColumnSubset(StoredArray):
         return values[(slice(None),) * self.axis + (indices - first,)]
 
 
-def get_fields(array: StoredArray) -> dict[str, Any]:
-    """Return the base-class fields of `array`, to construct an array that wraps it."""
-    return {name: getattr(array, name) for name in StoredArray.__dataclass_fields__}
+def get_fields(array: StoredArray, **changes: Any) -> dict[str, Any]:
+    """Return the base-class fields of `array` with `changes`, to construct an array that wraps it."""
+    return {name: getattr(array, name) for name in StoredArray.__dataclass_fields__} | changes
 
 
 def get_axis_names(metadata: Metadata, axis: int, ndim: int) -> tuple[str, ...] | None:

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 import zarr
+from zarr.core.array import get_array_metadata
 from zarr.core.sync import sync
-from zarr.errors import NodeNotFoundError
+from zarr.errors import NodeNotFoundError, NodeTypeValidationError
 from zarr.storage import FsspecStore, LocalStore, StorePath, ZipStore
 
 from daskmeans.io.location import get_filesystem, is_local
@@ -36,6 +37,11 @@ from daskmeans.io.source import BLOCK_BYTES
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 
 _DECOMPRESSORS = {"zstd": chunked.decompress_zstd, "blosc": chunked.decompress_blosc, "zlib": chunked.decompress_zlib}
+# The fused pipeline has the least overhead per chunk.
+_CONFIGURATION = {
+    "codec_pipeline.path": "zarr.core.codec_pipeline.FusedCodecPipeline",
+    "array.rectilinear_chunks": True,
+}
 _configuration_lock = threading.Lock()
 _thread_state = threading.local()
 
@@ -103,9 +109,9 @@ def _read_into_thread_buffer(path: str) -> memoryview:
 
 
 class ZarrContainer(Container):
-    def __init__(self, store: Any, url: str, opened_array: zarr.Array | None = None) -> None:
+    def __init__(self, store: Any, url: str) -> None:
         self.store, self.url = store, url
-        self._members: dict[str, Any] = {} if opened_array is None else {opened_array.path: opened_array}
+        self._members: dict[str, Any] = {}
 
     @classmethod
     def from_url(cls, url: str) -> ZarrContainer:
@@ -127,7 +133,11 @@ class ZarrContainer(Container):
         elif type(store) is ZipStore and store.read_only and store.path is not None:
             url = str(store.path.absolute())
             store = ZipStore(url, mode="r")
-        return cls(store, url, member if isinstance(member, zarr.Array) else None)
+        container = cls(store, url)
+        if isinstance(member, zarr.Array):
+            store_path = StorePath(store, member.path)
+            container._members[member.path] = _build_array(member.metadata, store_path, member.config)
+        return container
 
     def get_node(self, path: str) -> Node | None:
         member = self._open_member(path)
@@ -159,7 +169,7 @@ class ZarrContainer(Container):
         return []
 
     def open_stored(self, path: str) -> StoredArray:
-        array, name = self._bind_fused_pipeline(self._open_member(path)), self.get_name(path)
+        array, name = self._open_member(path), self.get_name(path)
         chunks: Any = array.read_chunk_sizes if _is_rectilinear(array) else array.chunks
         is_sharded = any(codec["name"] == "sharding_indexed" for codec in array.metadata.to_dict().get("codecs", ()))
         if is_sharded and not _is_rectilinear(array) and get_byte_count(array.shards, array.dtype) <= 2 * BLOCK_BYTES:
@@ -183,18 +193,13 @@ class ZarrContainer(Container):
 
     def _open_member(self, path: str) -> Any:
         if path not in self._members:
-            self._members[path] = None
-            with translate_errors(self.get_name(path)):
-                store_path = StorePath(self.store, path)
-                with suppress(NodeNotFoundError, FileNotFoundError):
-                    self._members[path] = zarr.open(store_path, mode="r" if self.store.read_only else "r+")
+            store_path, self._members[path] = StorePath(self.store, path), None
+            with translate_errors(self.get_name(path)), suppress(NodeNotFoundError, FileNotFoundError):
+                try:
+                    self._members[path] = _build_array(sync(get_array_metadata(store_path, None)), store_path)
+                except NodeNotFoundError, NodeTypeValidationError:
+                    self._members[path] = zarr.Group.open(store_path, None)
         return self._members[path]
-
-    def _bind_fused_pipeline(self, array: zarr.Array) -> Any:
-        """Reopen `array` with the codec pipeline that has the least overhead per chunk."""
-        pipeline = {"codec_pipeline.path": "zarr.core.codec_pipeline.FusedCodecPipeline"}
-        with _configuration_lock, zarr.config.set(pipeline):
-            return zarr.Array(zarr.AsyncArray(array.metadata, StorePath(self.store, array.path), array.config))
 
     def _count_absent_chunks(self, array: zarr.Array, name: str, unit: str) -> tuple[str, ...]:
         if not self.store.supports_listing or name.startswith(("http://", "https://")):
@@ -208,6 +213,12 @@ class ZarrContainer(Container):
         stored_count = sum(file[-1:].isdecimal() or file == "c" for file in names)
         count = math.prod(map(len, array.write_chunk_sizes)) if array.size else 0
         return describe_absent_chunks(name, stored_count, count, unit, array.fill_value)
+
+
+def _build_array(metadata: Any, store_path: StorePath, config: Any = None) -> zarr.Array:
+    # zarr's configuration is global, and binds when an array is constructed.
+    with _configuration_lock, zarr.config.set(_CONFIGURATION):
+        return zarr.Array(zarr.AsyncArray(metadata, store_path, config))
 
 
 async def _collect(keys: AsyncIterator[str]) -> list[str]:
