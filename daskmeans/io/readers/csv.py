@@ -22,7 +22,11 @@ compute = import_extra("pyarrow.compute", "tables")
 
 _NUMBER = r"^\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*$"
 # A number with separators, a currency sign, a percent sign or accounting parentheses, such as 1.234,5 or ($12).
-_FORMATTED_NUMBER = r"^[\s\pZ'(+\x{2212}-]*\p{Sc}?[\s\pZ-]*\d[\d.,'\x{2019}\pZ]*([eE][-+]?\d+)?[\p{Sc}%)\s\pZ-]*$"
+_FORMATTED_NUMBER = (
+    r"^[\s\pZ'(+\x{2212}-]*\p{Sc}?[\s\pZ-]*"
+    r"\d+(,\d\d|[.,'\x{2019}\pZ]\d{3})*([.,]\d+)?([eE][-+]?\d+)?"
+    r"[\p{Sc}%)\s\pZ-]*$"
+)
 _LAYOUT = (
     "Expected UTF-8 text with commas between fields (tabs in a .tsv file), decimal points, and the column names in "
     "the first row, with no title above them"

@@ -21,6 +21,10 @@ def translate_errors(subject: str, *, requires_errno: bool = False) -> Iterator[
         message = f"Cannot read {subject}: {error}"
         if isinstance(error, FileNotFoundError):
             raise FileNotFoundError(f"Cannot read {subject}: no such file.") from error
+        if isinstance(error, PermissionError):
+            raise PermissionError(message) from error
+        if isinstance(error, IsADirectoryError | NotADirectoryError):
+            raise ValueError(message) from error
         if isinstance(error, BadGzipFile) or (requires_errno and type(error) is OSError and error.errno is None):
             raise ValueError(message) from error
         if isinstance(error, OSError) or type(error).__module__.startswith(_NETWORK_PACKAGES):
