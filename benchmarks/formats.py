@@ -39,7 +39,7 @@ MAX_RATIO = 1.2
 
 
 class Case(NamedTuple):
-    """`read(path, worker_index)` reads one worker's share. `fraction` scales down the formats that are slow to write."""
+    """`read(path, worker_index)` reads one worker's share. `fraction` scales down formats that are slow to write."""
 
     file_name: str
     write: Callable[[Path, Any], None]
@@ -117,7 +117,9 @@ def write_csv_files(pattern: Path, values: np.ndarray) -> None:
 
 
 def read_csv_files(pattern: Path, worker_index: int) -> None:
-    for _ in pyarrow.csv.open_csv(pattern.with_name(f"part-{worker_index}.csv"), pyarrow.csv.ReadOptions(use_threads=False)):
+    for _ in pyarrow.csv.open_csv(
+        pattern.with_name(f"part-{worker_index}.csv"), pyarrow.csv.ReadOptions(use_threads=False)
+    ):
         pass
 
 

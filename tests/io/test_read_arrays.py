@@ -3,6 +3,9 @@ import pickle
 import shutil
 import sys
 import zipfile
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
 
 import anndata
 import h5py
@@ -21,9 +24,11 @@ from zarr.codecs import BloscCodec, BytesCodec, GzipCodec, TransposeCodec
 
 from daskmeans.io.extras import import_extra
 from daskmeans.io.inspection import describe_source
+from daskmeans.io.labeled import attach_coordinates
 from daskmeans.io.location import parse_location
 from daskmeans.io.opening import open_array, open_column, open_source
 from daskmeans.io.source import ReadableSource
+from daskmeans.io.writing import write_array
 from tests.io.reading import assert_rows_equal, iterate_regions, make_values
 
 ZARR_LAYOUTS = {
@@ -419,3 +424,38 @@ def test_s3_sources(small_blocks, tmp_path, s3_filesystem, s3_bucket):
     for name in ("absent.zarr", "absent-*.npy", "absent"):
         with pytest.raises(FileNotFoundError, match="absent"):
             open_source(f"{s3_bucket}/lake/{name}")
+
+
+def test_incomplete_output_does_not_hide_the_input(tmp_path):
+    values, group = make_values((20, 4)), zarr.open_group(tmp_path / "a.zarr")
+    group.create_array("x", data=values)
+    group.create_group("output", attributes={"daskmeans_incomplete": True}).create_array("labels", data=values)
+    assert_rows_equal(open_source(tmp_path / "a.zarr"), values)
+    with pytest.raises(ValueError, match=r"a\.zarr/output is incomplete"):
+        open_source(tmp_path / "a.zarr/output/labels")
+
+
+@pytest.mark.parametrize("suffix", ["nc", "zarr"])
+def test_coordinates_reach_the_output(tmp_path, data_directory, suffix):
+    path = shutil.copyfile(data_directory / "atlantic_profiles.nc", tmp_path / "input.nc")
+    with netCDF4.Dataset(path, "a") as file:
+        file.createVariable("crs", "S1").grid_mapping_name = "latitude_longitude"
+        file["theta"].grid_mapping = "crs"
+    source = open_source(tmp_path / "input.nc/theta", feature_axis="depth")
+    write_array(attach_coordinates(np.zeros(source.row_shape, "i4"), source.coordinates), tmp_path / f"a.{suffix}")
+    options = {"consolidated": False} if suffix == "zarr" else {}
+    labels, expected = xr.load_dataset(tmp_path / f"a.{suffix}", **options), xr.load_dataset(path)
+    for name in ("lat", "lon", "time"):
+        np.testing.assert_array_equal(labels[name], expected[name])
+    assert labels["crs"].attrs["grid_mapping_name"] == "latitude_longitude"
+
+
+def test_zarr_over_http(tmp_path):
+    values = make_values((40, 4))
+    write_zarr(tmp_path / "x.zarr", values)
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            assert_rows_equal(open_source(f"http://127.0.0.1:{server.server_port}/x.zarr"), values)
+        finally:
+            server.shutdown()

@@ -156,7 +156,7 @@ def test_csv_forms_with_the_same_result(tmp_path, text):
         (b"Survey,,\n" + CSV_TEXT.encode(), "the first row is a title"),
         (CSV_TEXT.encode("utf-16"), "UTF-16"),
         (b"a,a\n1,2\n", "several columns named 'a'"),
-        (b"a,b\n", "no data rows"),
+        (b"a,b\n", r"0 sample\(s\)"),
         (b"", "empty"),
     ],
 )
@@ -176,3 +176,20 @@ def test_csv_without_header_keeps_its_first_row(tmp_path):
 def test_csv_column_types_come_from_every_row(small_blocks, tmp_path):
     (tmp_path / "a.csv").write_text("a,b\n" + "1,\n" * 2000 + "0.5,7\n")
     assert_rows_equal(open_source(tmp_path / "a.csv"), np.ma.masked_invalid(pd.read_csv(tmp_path / "a.csv").to_numpy()))
+
+
+def test_glob_accepts_files_without_rows(tmp_path):
+    (tmp_path / "1.csv").write_text("name,height,weight\n")
+    (tmp_path / "2.csv").write_text(CSV_TEXT)
+    assert_rows_equal(open_source(tmp_path / "*.csv"), CSV_VALUES)
+    table = pa.table({"embedding": CSV_VALUES.tolist()})
+    pq.write_table(table[:0], tmp_path / "1.parquet")
+    pq.write_table(table, tmp_path / "2.parquet")
+    assert_rows_equal(open_source(tmp_path / "*.parquet"), CSV_VALUES)
+
+
+def test_csv_dates_and_empty_fields(tmp_path):
+    (tmp_path / "a.csv").write_text("day,time,x,comment\n15.01.2024,2024-01-15 10:00,1,\n,,,\n16.01.2024,,2,\n")
+    source = open_source(tmp_path / "a.csv")
+    assert source.skipped_columns == {"day": "not numeric", "time": "not numeric", "comment": "empty"}
+    assert_rows_equal(source, np.ma.masked_invalid([[1], [np.nan], [2]]))

@@ -47,6 +47,9 @@ class StackedArray(StoredArray):
 
 def concatenate_arrays(name: str, parts: Sequence[StoredArray]) -> ConcatenatedArray:
     """Join `parts`, which must agree in everything but their length and dtype."""
+    files = tuple(file for part in parts for file in part.metadata.files)
+    # A file without rows may not reveal its width or column types.
+    parts = [part for part in parts if part.shape[:1] != (0,)] or parts[:1]
     first = parts[0]
     parts = [_align_part(part, first) for part in parts]
     lengths = tuple(part.shape[0] for part in parts)
@@ -63,7 +66,7 @@ def concatenate_arrays(name: str, parts: Sequence[StoredArray]) -> ConcatenatedA
         metadata=replace(
             first.metadata,
             coordinates=_concatenate_coordinates([part.metadata.coordinates for part in parts]),
-            files=tuple(file for part in parts for file in part.metadata.files),
+            files=files,
             notes=tuple(notes),
         ),
         parts=parts,

@@ -74,9 +74,9 @@ def open_csv(url: str) -> tuple[CsvTable, tuple[str, ...]]:
             offsets.append(offsets[-1] + len(data))
             range_rows.append(len(table))
     row_count = sum(range_rows)
-    if not row_count:
-        raise ValueError(f"{url} has no data rows.")
     schema = {name: profile.describe_column(name) for name, profile in profiles.items()}
+    if not row_count:
+        schema = dict.fromkeys(names, Column(np.dtype(np.float64)))
     # Seeking in a gzip stream decompresses everything before the offset.
     row_chunks = (row_count,) if isinstance(text, GzipFile) else tuple(range_rows)
     table = CsvTable(

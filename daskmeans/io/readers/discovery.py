@@ -38,6 +38,8 @@ def _resolve_location(location: Location) -> list[Location]:
     """Check that `location` exists, expand a Parquet directory, and identify a format that has no suffix."""
     filesystem, _ = get_filesystem(location.url)
     url, name, format_name = location
+    if format_name == "zarr" and url.startswith("http"):
+        return [location]  # HTTP servers need not answer for directories.
     with translate_errors(str(location) if format_name is None else url):
         # Without a suffix, the file is the longest prefix that exists.
         while not filesystem.exists(url):

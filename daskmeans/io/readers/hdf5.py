@@ -42,16 +42,16 @@ _DECOMPRESSORS = {
     32015: chunked.decompress_zstd,
 }
 _INTERNAL_ATTRIBUTES = ("CLASS", "NAME", "DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST")
-_PLACEHOLDER_PREFIX = b"This is a netCDF dimension but not a netCDF variable"
+_PLACEHOLDER_PREFIX = "This is a netCDF dimension but not a netCDF variable"
 
 
 @contextmanager
-def open_hdf5(url: str) -> Iterator[h5py.File]:
+def open_hdf5(url: str, *, reads_chunks: bool = False) -> Iterator[h5py.File]:
     with ExitStack() as stack:
         with translate_errors(url, requires_errno=True):
             target: Any = url
             if not is_local(url):
-                target = stack.enter_context(open_file(url))
+                target = stack.enter_context(open_file(url, has_small_reads=reads_chunks))
                 target.read(1)  # Fetches the leading metadata before h5py takes its lock.
             file = stack.enter_context(h5py.File(target, "r"))
         yield file
@@ -83,7 +83,9 @@ class Hdf5Array(StoredArray):
         if not self.is_direct:
             _load_filter_plugins(self.filters)
         with ExitStack() as stack:
-            file = self.dataset.file if self.dataset else stack.enter_context(open_hdf5(str(self.url)))
+            file = (
+                self.dataset.file if self.dataset else stack.enter_context(open_hdf5(str(self.url), reads_chunks=True))
+            )
             with translate_errors(f"{format_selection(selection)} of {self.name}", requires_errno=True):
                 dataset = file[self.path]
                 if not self.is_direct:
@@ -132,7 +134,7 @@ class Hdf5Container(Container):
             if not isinstance(member, h5py.Group | h5py.Dataset):
                 return None
             names = list(member.attrs)
-            if "NAME" in names and np.bytes_(member.attrs["NAME"]).startswith(_PLACEHOLDER_PREFIX):
+            if "NAME" in names and str(_convert_attribute(member.attrs["NAME"])).startswith(_PLACEHOLDER_PREFIX):
                 return None
             attributes = {
                 name: _convert_attribute(member.attrs[name])

@@ -7,7 +7,7 @@ from dataclasses import replace
 from daskmeans.io.labeled import Coordinates, Variable
 from daskmeans.io.readers import anndata
 from daskmeans.io.readers.combined import stack_arrays
-from daskmeans.io.readers.container import Container, Node, is_sparse_matrix
+from daskmeans.io.readers.container import Container, Node, is_incomplete, is_sparse_matrix
 from daskmeans.io.readers.conventions import decode_array, get_referenced_names
 from daskmeans.io.readers.stored import Columns, StoredArray
 
@@ -17,8 +17,11 @@ _LISTING_LIMIT = 30
 def open_member(container: Container, path: str, columns: Columns, exclude: Collection[str]) -> StoredArray:
     """Open the array `path`. For a group, open its variables `columns` as features, or its only candidate."""
     node = container.get_node(path)
+    if node is None and not path:
+        raise ValueError(f"{container.url} holds no Zarr array or group.")
     if node is None:
         raise ValueError(f"{container.url} has no array {path!r}. {_list_arrays(dict(container.walk_arrays('')))}")
+    _check_complete(container, path)
     if node.shape is None and not is_sparse_matrix(node):
         paths = {str(column): posixpath.join(path, str(column)) for column in columns or ()}
         if paths and all((item := container.get_node(each)) and item.shape for each in paths.values()):
@@ -40,9 +43,7 @@ def open_member(container: Container, path: str, columns: Columns, exclude: Coll
 def open_sibling(container: Container, path: str, name: str) -> StoredArray:
     """Open `name` from the group that holds the array `path`, a group above it, or AnnData's ``obs``."""
     groups = [path] if (node := container.get_node(path)) and node.shape is None else []
-    while path:
-        groups.append(path := posixpath.dirname(path))
-    for group in groups:
+    for group in groups + _list_ancestors(path):
         for candidate in (posixpath.join(group, name), posixpath.join(group, "obs", name)):
             if node := container.get_node(candidate):
                 if node.shape is not None:
@@ -50,6 +51,18 @@ def open_sibling(container: Container, path: str, name: str) -> StoredArray:
                 if column := anndata.open_encoded_column(container, candidate, node):
                     return column
     raise ValueError(f"{container.url} has no array {name!r}. {_list_arrays(dict(container.walk_arrays('')))}")
+
+
+def _list_ancestors(path: str) -> list[str]:
+    """Return the groups above `path`, nearest first."""
+    parent = posixpath.dirname(path)
+    return [parent, *_list_ancestors(parent)] if path else []
+
+
+def _check_complete(container: Container, path: str) -> None:
+    for member in (path, *_list_ancestors(path)):
+        if (node := container.get_node(member)) and is_incomplete(node):
+            raise ValueError(f"{container.get_name(member)} is incomplete: the write that created it did not finish.")
 
 
 def _find_only_array(container: Container, path: str, group: Node, exclude: Collection[str]) -> tuple[str, Node]:
@@ -93,17 +106,17 @@ def _read_coordinates(container: Container, path: str, node: Node) -> Coordinate
         *get_referenced_names(grid_mapping),
     ]
     variables = {}
-    for name in dict.fromkeys(names) if path else ():
+    for name in dict.fromkeys(names):
         # CF resolves a name in the variable's group first, then in the groups above it.
-        group, variable = path, None
-        while group and variable is None:
-            group = posixpath.dirname(group)
-            variable = container.get_node(posixpath.join(group, name))
+        paths = (posixpath.join(group, name) for group in _list_ancestors(path))
+        variable_path, variable = next(
+            ((each, item) for each in paths if (item := container.get_node(each))), ("", None)
+        )
         if variable is None or variable.shape is None:
             continue
         dimensions = variable.dimensions or ()
         if len(dimensions) == len(variable.shape) and set(dimensions) <= set(node.dimensions):
-            values = container.open_stored(posixpath.join(group, name)).read_all()
+            values = container.open_stored(variable_path).read_all()
             attributes = {key: value for key, value in variable.attributes.items() if key != "bounds"}
             variables[name] = Variable(dimensions, values, attributes)
     has_mapping = grid_mapping and variables.keys() >= set(get_referenced_names(grid_mapping))

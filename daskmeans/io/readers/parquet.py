@@ -52,10 +52,14 @@ def open_parquet(url: str) -> ParquetTable:
         for field in arrow_schema:
             if not is_list_type(field.type):
                 dtype = get_numpy_dtype(field.type)
-                column = Column(dtype, dtype.kind in "biuf" and _has_nulls(groups, leaves.get(field.name), dtype))
+                column = Column(
+                    dtype, dtype.kind == "f" or (dtype.kind in "biu" and _has_nulls(groups, leaves.get(field.name)))
+                )
             elif (dtype := get_numpy_dtype(field.type.value_type)).kind in "biuf":
                 leaf = next((index for path, index in leaves.items() if path.startswith(f"{field.name}.")), None)
-                column = Column(dtype, _has_nulls(groups, leaf, dtype), _find_list_length(file, field))
+                column = Column(
+                    dtype, dtype.kind == "f" or _has_nulls(groups, leaf), _find_list_length(file, field, leaf)
+                )
             else:
                 column = Column(dtype)
             schema[field.name] = column._replace(skip_reason="row index") if field.name in index_names else column
@@ -63,18 +67,22 @@ def open_parquet(url: str) -> ParquetTable:
     return ParquetTable(name=url, schema=schema, row_count=sum(sizes), row_chunks=sizes or (0,))
 
 
-def _has_nulls(groups: list[Any], leaf: int | None, dtype: np.dtype) -> bool:
-    """Whether a column can hold nulls. Only integers need the statistics, because nulls widen their dtype."""
-    if leaf is None or dtype.kind == "f":
+def _has_nulls(groups: list[Any], leaf: int | None) -> bool:
+    """Whether a column can hold nulls, which widen an integer dtype to floating point."""
+    if leaf is None:
         return True
     statistics = (group.column(leaf).statistics for group in groups)
     return not all(item is not None and item.has_null_count and item.null_count == 0 for item in statistics)
 
 
-def _find_list_length(file: Any, field: Any) -> int:
-    """Return the declared length of a list column, or that of its first non-null row."""
+def _find_list_length(file: Any, field: Any, leaf: int | None) -> int:
+    """Return the length of a list column's rows, from metadata if possible, or else from its first non-null row."""
     if isinstance(field.type, pa.FixedSizeListType):
         return field.type.list_size
+    if leaf is not None and file.num_row_groups and (group := file.metadata.row_group(0)).num_rows:
+        length, remainder = divmod(group.column(leaf).num_values, group.num_rows)
+        if not remainder and not _has_nulls([group], leaf):
+            return length
     for batch in file.iter_batches(64, columns=[field.name], use_threads=False):
         for row in batch.column(0):
             if row.is_valid:

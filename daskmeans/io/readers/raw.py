@@ -10,15 +10,17 @@ from daskmeans.io.location import get_filesystem, is_local
 from daskmeans.io.readers.errors import translate_errors
 from daskmeans.io.readers.stored import Metadata, Selection, StoredArray, format_selection, get_selection_shape
 
-# Metadata reads are small and scattered; larger reads bypass most of this cache.
-_REMOTE_CACHE_BYTES = 2**18
+# Sizes of the requests for remote files: for scattered metadata, and for many small reads of adjacent data.
+_READAHEAD_BYTES, _CACHE_BLOCK_BYTES = 2**18, 2**21
 
 
-def open_file(url: str) -> IO[bytes]:
+def open_file(url: str, *, has_small_reads: bool = False) -> IO[bytes]:
     if is_local(url):
         return open(url, "rb")  # noqa: PTH123
     filesystem, path = get_filesystem(url)
-    return filesystem.open(path, "rb", block_size=_REMOTE_CACHE_BYTES, cache_type="readahead")
+    if has_small_reads:
+        return filesystem.open(path, "rb", block_size=_CACHE_BLOCK_BYTES, cache_type="blockcache")
+    return filesystem.open(path, "rb", block_size=_READAHEAD_BYTES, cache_type="readahead")
 
 
 def read_raw(url: str, offset: int, shape: tuple[int, ...], selection: Selection, out: np.ndarray) -> None:

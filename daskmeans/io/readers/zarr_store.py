@@ -145,8 +145,6 @@ class ZarrContainer(Container):
             # Hierarchies may lack group metadata.
             return Node({}) if self.list_children(path) else None
         attributes = dict(member.attrs)
-        if attributes.get("daskmeans_incomplete"):
-            raise ValueError(f"{self.get_name(path)} is incomplete: the write that created it did not finish.")
         if isinstance(member, zarr.Group):
             return Node(attributes)
         dimensions = attributes.pop("_ARRAY_DIMENSIONS", None)
