@@ -459,3 +459,8 @@ def test_zarr_over_http(tmp_path):
             assert_rows_equal(open_source(f"http://127.0.0.1:{server.server_port}/x.zarr"), values)
         finally:
             server.shutdown()
+
+
+def test_column_subset_does_not_enlarge_reads(tmp_path):
+    zarr.create_array(tmp_path / "x.zarr", shape=(1_000_000, 1024), chunks=(1024, 1024), dtype="f4")
+    assert max(open_source(tmp_path / "x.zarr", columns=[0, 1023]).row_chunks[0]) == 4096

@@ -193,3 +193,10 @@ def test_csv_dates_and_empty_fields(tmp_path):
     source = open_source(tmp_path / "a.csv")
     assert source.skipped_columns == {"day": "not numeric", "time": "not numeric", "comment": "empty"}
     assert_rows_equal(source, np.ma.masked_invalid([[1], [np.nan], [2]]))
+
+
+def test_object_columns_of_numbers_are_features():
+    frame = pd.DataFrame({"a": [1.5, 2], "b": ["x", "y"]}, dtype=object)
+    assert_rows_equal(open_source(frame), np.array([[1.5], [2]]))
+    with pytest.raises(TypeError, match="lists of names; got columns='a'"):
+        open_source(frame, columns="a")

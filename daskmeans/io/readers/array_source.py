@@ -61,8 +61,8 @@ def build_array_source(array: StoredArray, feature_axis: int) -> ArraySource:
         row_chunks = tuple((length,) for length in row_shape)
     else:
         extents = [get_largest_chunk(*axis) for axis in zip(row_shape, row_chunks, strict=True)]
-        check_decoded_size(array.name, (*extents, feature_count), array.dtype.itemsize)
-        row_chunks = plan_blocks(row_shape, row_chunks, row_bytes)
+        check_decoded_size(array.name, (*extents, feature_count), array.element_bytes)
+        row_chunks = plan_blocks(row_shape, row_chunks, feature_count * array.element_bytes)
     return ArraySource(
         name=array.name,
         row_chunks=row_chunks,

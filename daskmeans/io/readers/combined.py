@@ -63,6 +63,7 @@ def concatenate_arrays(name: str, parts: Sequence[StoredArray]) -> ConcatenatedA
         chunks=(tuple(size for part in parts for size in _plan_leading_axis(part) if size) or (0,), *first.chunks[1:]),
         is_masked=any(part.is_masked for part in parts),
         sparse_bytes=None if first.sparse_bytes is None else sum(part.sparse_bytes or 0 for part in parts),
+        read_factor=first.read_factor,
         metadata=replace(
             first.metadata,
             coordinates=_concatenate_coordinates([part.metadata.coordinates for part in parts]),
@@ -137,7 +138,7 @@ def _align_part(part: StoredArray, first: StoredArray) -> StoredArray:
 def _plan_leading_axis(part: StoredArray) -> tuple[int, ...]:
     if isinstance(sizes := part.chunks[0], tuple):
         return sizes
-    return plan_blocks(part.shape, part.chunks, part.dtype.itemsize)[0]
+    return plan_blocks(part.shape, part.chunks, part.element_bytes)[0]
 
 
 def _concatenate_coordinates(parts: list[Coordinates | None]) -> Coordinates | None:

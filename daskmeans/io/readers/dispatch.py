@@ -19,6 +19,8 @@ type Opened = StoredArray | GraphArray
 def open_input(data: Any, columns: Columns, exclude: Collection[str], has_feature_axis: bool = False) -> Opened:
     """Open any supported input. `columns` and `exclude` apply here to tables and to variables of a group."""
     name = type(data).__name__
+    if isinstance(columns, str) or isinstance(exclude, str):
+        raise TypeError(f"columns and exclude must be lists of names; got columns={columns!r}, exclude={exclude!r}.")
     if isinstance(data, np.ndarray):
         return open_memory_array(data, name)
     if isinstance(data, str | os.PathLike):

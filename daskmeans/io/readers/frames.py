@@ -34,7 +34,7 @@ class FrameTable(Table):
 
 
 def open_frame(frame: Any, columns: Columns, exclude: Collection[str]) -> StoredArray:
-    renamed, schema = _describe_frame(frame)
+    renamed, schema = _describe_frame(frame.infer_objects())
     table = FrameTable(name=_NAME, schema=schema, row_count=len(frame), row_chunks=1, is_in_memory=True, frame=renamed)
     array = open_table(table, Metadata(), columns, exclude)
     array.metadata = _drop_positional_names(array.metadata, frame)

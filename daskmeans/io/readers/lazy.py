@@ -63,7 +63,7 @@ def wrap_stored_array(array: StoredArray, chunks: tuple[tuple[int, ...], ...] | 
     """Return `array` as a Dask array, by default in blocks of whole chunks."""
     if chunks is None and array.sparse_bytes is not None:
         chunks = (tuple(np.atleast_1d(array.chunks[0]).tolist()), array.shape[1:])
-    lazy = build_lazy_array(array, array.read, chunks or plan_blocks(array.shape, array.chunks, array.dtype.itemsize))
+    lazy = build_lazy_array(array, array.read, chunks or plan_blocks(array.shape, array.chunks, array.element_bytes))
     opened = OpenedArray(lazy.dask, lazy.name, lazy.chunks, meta=lazy._meta)
     opened.stored, opened.stored_name = array, lazy.name
     return opened

@@ -45,6 +45,8 @@ class StoredArray(ABC):
         Whether ``read`` can return a masked array.
     sparse_bytes
         The decoded size of a sparse matrix, whose row `chunks` are already blocks; None for dense arrays.
+    read_factor
+        The number of elements that ``read`` decodes for each one that it returns.
     """
 
     name: str
@@ -54,11 +56,17 @@ class StoredArray(ABC):
     is_in_memory: bool = False
     is_masked: bool = False
     sparse_bytes: float | None = None
+    read_factor: float = 1
     metadata: Metadata = field(default_factory=Metadata)
 
     @abstractmethod
     def read(self, selection: Selection) -> Any:
         """Return `selection` as an ndarray, a masked array or a CSR array. Thread-safe."""
+
+    @property
+    def element_bytes(self) -> float:
+        """The bytes that ``read`` decodes for each element that it returns."""
+        return self.dtype.itemsize * self.read_factor
 
     def read_all(self) -> Any:
         return self.read(select_all(self.shape))
@@ -73,6 +81,7 @@ class StoredArray(ABC):
         fields["shape"] = replace_item(self.shape, axis, len(indices))
         fields["chunks"] = replace_item(self.chunks, axis, len(indices))
         fields["metadata"] = select_metadata(self.metadata, indices, axis, len(self.shape))
+        fields["read_factor"] = self.read_factor * self.shape[axis] / max(len(indices), 1)
         return ColumnSubset(**fields, array=self, axis=axis, indices=indices)
 
     def __getstate__(self) -> dict[str, Any]:
