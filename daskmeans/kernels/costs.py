@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from daskmeans.kernels import simd
-from daskmeans.kernels.compilation import inline, subroutine
+from daskmeans.kernels.compilation import inline, kernel, subroutine
 from daskmeans.kernels.rows import COSINE, KL, compute_dot, fold_lanes
 from daskmeans.kernels.simd import Pointer, Vector
 
@@ -54,6 +54,16 @@ def compute_logarithm(values: Vector) -> Vector:
         odd = simd.fused_multiply_add(odd, fourth_power, simd.splat(2 / (denominator + 2), 4))
     series = simd.fused_multiply_add(odd, square, even)
     return simd.fused_multiply_add(series, ratio, exponent * simd.splat(0.6931471805599453, 4))
+
+
+@kernel
+def take_logarithms(values: np.ndarray) -> np.ndarray:
+    """Return the logarithms of a C-order matrix, and 0 for its zeros."""
+    buffer, zeros = np.empty(values.size + 4), simd.splat(0.0, 4)
+    for index in range(0, values.size, 4):
+        lanes = simd.load_partial(simd.get_pointer(values), index, 4, min(values.size - index, 4))
+        simd.store(simd.get_pointer(buffer), index, simd.select_less(zeros, lanes, compute_logarithm(lanes), zeros))
+    return buffer[: values.size].reshape(values.shape)
 
 
 @subroutine

@@ -1,0 +1,173 @@
+"""Costs, assignment and accumulation of CSR rows, in float64 and in time proportional to the stored values."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from daskmeans.kernels import simd
+from daskmeans.kernels.compilation import inline, kernel, subroutine
+from daskmeans.kernels.costs import COST_COLUMN, COUNT_COLUMN, SCALAR_COLUMN_COUNT, WEIGHT_COLUMN
+from daskmeans.kernels.costs import compute_row_terms, finish_cost
+from daskmeans.kernels.rows import COSINE, KL, round_up
+from daskmeans.kernels.simd import Pointer
+
+_PREFETCH_DISTANCE = 8
+
+
+class SparseRows(NamedTuple):
+    """CSR arrays. `offsets` (int64) index `columns` (int32) and `values` (float32 or float64), from any start."""
+
+    offsets: np.ndarray
+    columns: np.ndarray
+    values: np.ndarray
+
+
+class SparseCenters(NamedTuple):
+    metric: int
+    scale: np.ndarray
+    table: np.ndarray  # (feature, center): the scaled centers, or their logarithms for KL; zero-padded
+    biases: np.ndarray  # each center's squared norm, or its sum for KL
+
+
+@kernel
+def transpose_centers(values: np.ndarray, weights: np.ndarray, metric: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the `table`, which holds `weights`, and the `biases` of SparseCenters."""
+    n_clusters, feature_count = values.shape
+    table, biases = np.zeros((feature_count, round_up(n_clusters, 8))), np.zeros(n_clusters)
+    for first in range(0, n_clusters, 8):
+        for feature in range(feature_count):
+            for center in range(first, min(first + 8, n_clusters)):
+                table[feature, center] = weights[center, feature]
+                biases[center] += values[center, feature] * (1.0 if metric == KL else values[center, feature])
+    return table, biases
+
+
+class _Row(NamedTuple):
+    columns: Pointer
+    values: Pointer
+    size: int
+    term: float  # the part of the cost that no center affects; not finite for an invalid row
+
+
+@inline
+def _load_row(rows: SparseRows, row: int, centers: SparseCenters, values: Pointer) -> _Row:
+    start, size = rows.offsets[row], rows.offsets[row + 1] - rows.offsets[row]
+    columns, term = simd.advance(simd.get_pointer(rows.columns), start), 0.0
+    for index in range(size):
+        values[index] = rows.values[start + index] * (centers.scale[columns[index]] if len(centers.scale) else 1.0)
+        term += values[index] * values[index]
+    if centers.metric == COSINE:
+        factor = 1 / math.sqrt(term)
+        for index in range(size):
+            values[index] *= factor
+        term = 1.0 if 0 < term < math.inf else math.nan
+    elif centers.metric == KL:
+        simd.store(values, size, simd.splat(0.0, 4))
+        compute_row_terms(values, 1, round_up(size, 4), simd.advance(values, size + 4))
+        term = values[size + 4]
+    return _Row(columns, values, size, term)
+
+
+@subroutine
+def _compute_cost(row: _Row, centers: SparseCenters, center: int) -> float:
+    """Return one cost. The squared distance subtracts before squaring wherever the row stores a value."""
+    table, stride = simd.advance(simd.get_pointer(centers.table), center), centers.table.shape[1]
+    total = covered = 0.0
+    for index in range(row.size):
+        value, coordinate = row.values[index], table[row.columns[index] * stride]
+        total += value * coordinate if centers.metric == KL else (value - coordinate) ** 2
+        covered += coordinate * coordinate
+    if centers.metric == KL:
+        return row.term + (centers.biases[center] - total)
+    return total + max(centers.biases[center] - covered, 0.0)
+
+
+@subroutine
+def _estimate_costs(row: _Row, centers: SparseCenters, costs: Pointer) -> None:
+    """Write the costs to all centers, from dot products."""
+    table, stride = simd.get_pointer(centers.table), centers.table.shape[1]
+    for center in range(0, stride, 8):
+        simd.store(costs, center, simd.splat(0.0, 8))
+    for index in range(row.size):
+        coordinates, value = simd.advance(table, row.columns[index] * stride), simd.splat(row.values[index], 8)
+        upcoming = row.columns[min(index + _PREFETCH_DISTANCE, row.size - 1)] * stride
+        for center in range(0, stride, 8):
+            simd.prefetch(np.int64(centers.table.ctypes.data) + 8 * (upcoming + center))
+            total = simd.fused_multiply_add(value, simd.load(coordinates, center, 8), simd.load(costs, center, 8))
+            simd.store(costs, center, total)
+    factor = 1.0 if centers.metric == KL else 2.0
+    for center in range(len(centers.biases)):
+        costs[center] = row.term + (centers.biases[center] - factor * costs[center])
+
+
+@inline
+def _get_buffer_size(rows: SparseRows) -> int:
+    size = 0
+    for row in range(len(rows.offsets) - 1):
+        size = max(size, rows.offsets[row + 1] - rows.offsets[row])
+    return size + 8
+
+
+@kernel
+def assign_sparse_rows(
+    rows: SparseRows,
+    weights: np.ndarray,
+    centers: SparseCenters,
+    child_count: int,
+    labels: np.ndarray,
+    costs: np.ndarray,
+    totals: np.ndarray,
+) -> int:
+    """Do what ``assign_rows`` does or, if `child_count` is positive, what ``assign_children`` does.
+
+    The feature sums are those of the weighted rows: residuals would be dense.
+    """
+    buffer, estimates = np.empty(_get_buffer_size(rows)), np.empty(centers.table.shape[1])
+    invalid_count, width = 0, totals.shape[1] - SCALAR_COLUMN_COUNT
+    for index in range(len(labels)):
+        row = _load_row(rows, index, centers, simd.get_pointer(buffer))
+        first = label = max(labels[index], 0) * child_count
+        stop, limit, best_cost = first + child_count, math.inf, math.inf
+        if not child_count:
+            stop = len(centers.biases)
+            _estimate_costs(row, centers, simd.get_pointer(estimates))
+            for center in range(stop):
+                limit = min(limit, estimates[center] + 1e-13 * (abs(row.term) + centers.biases[center]))
+        for center in range(first, stop):
+            if child_count or estimates[center] - 1e-13 * (abs(row.term) + centers.biases[center]) <= limit:
+                cost = _compute_cost(row, centers, center)
+                label, best_cost = (center, cost) if cost < best_cost else (label, best_cost)
+        cost = finish_cost(best_cost, centers.metric)
+        if not abs(best_cost) + abs(row.term) < math.inf:
+            label, cost = -1, math.nan
+            invalid_count += 1
+        elif len(totals):
+            weight = weights[index] if len(weights) else 1.0
+            sums = simd.advance(simd.get_pointer(totals), label * totals.shape[1])
+            for position in range(row.size):
+                sums[row.columns[position]] += weight * row.values[position]
+            sums[width + WEIGHT_COLUMN] += weight
+            sums[width + COST_COLUMN] += weight * cost
+            sums[width + COUNT_COLUMN] += 1
+        labels[index] = label
+        if len(costs):
+            costs[index] = cost
+    simd.keep_alive(buffer)
+    return invalid_count
+
+
+@kernel
+def compute_all_sparse_costs(rows: SparseRows, centers: SparseCenters, takes_root: bool, output: np.ndarray) -> None:
+    """Write the costs, or their square roots, of every row to every center."""
+    buffer, estimates = np.empty(_get_buffer_size(rows)), np.empty(centers.table.shape[1])
+    for index in range(len(output)):
+        row = _load_row(rows, index, centers, simd.get_pointer(buffer))
+        _estimate_costs(row, centers, simd.get_pointer(estimates))
+        for center in range(len(centers.biases)):
+            cost = estimates[center]
+            if cost < 1e-4 * row.term:  # cancellation has removed four digits
+                cost = _compute_cost(row, centers, center)
+            cost = finish_cost(cost, centers.metric) if abs(row.term) < math.inf else math.nan
+            output[index, center] = math.sqrt(cost) if takes_root else cost
+    simd.keep_alive(buffer)

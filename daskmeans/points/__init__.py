@@ -1,0 +1,1 @@
+"""Chunked rows and weights with map and reduce operations, on a thread pool or on Dask."""

@@ -1,0 +1,134 @@
+"""The division of a source into blocks and segments, and the fixed tree that merges their results.
+
+The plan depends on the source's metadata and on the number of clusters alone. Together with the tree it fixes the
+order of every sum, whichever scheduler runs the pass.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from daskmeans.io.source import Region, Rows, Source
+from daskmeans.points.centers import NO_VECTOR
+from daskmeans.points.segment import Origin, Segment
+from daskmeans.points.validation import check_weights
+
+_SEGMENT_BYTES = 4 * 2**20  # bounds the temporary arrays of a kernel call
+_MIN_SEGMENT_SECONDS = 4e-4  # about ten times the overhead of a call on the thread pool
+_SEGMENT_COUNT = 64
+
+
+def estimate_row_seconds(source: Source, n_clusters: int) -> float:
+    """Return the time to assign one row on a nominal core. It is a unit of work: no clock affects a result."""
+    if source.is_sparse:
+        return 3e-8 + source.row_bytes / 8 * (8e-9 + 1.5e-10 * n_clusters)
+    return 1.5e-8 + 6e-10 * source.feature_count + n_clusters * (1.3e-10 + 1.6e-11 * source.feature_count)
+
+
+def choose_segment_rows(source: Source, n_clusters: int) -> int:
+    row_count = max(source.row_count // _SEGMENT_COUNT, _MIN_SEGMENT_SECONDS / estimate_row_seconds(source, n_clusters))
+    row_count = min(row_count, _SEGMENT_BYTES / max(source.row_bytes, 16))
+    # Each segment clears and merges k * d sums, which must cost much less than assigning its rows.
+    merge_seconds = 3e-9 * n_clusters * source.feature_count
+    return math.ceil(max(row_count, 8 * merge_seconds / estimate_row_seconds(source, n_clusters)))
+
+
+class Block(list[Segment]):
+    """The segments of one block."""
+
+    def __init__(self, segments: Iterable[Segment] = (), byte_count: float = 0) -> None:
+        super().__init__(segments)
+        self.byte_count = byte_count
+
+
+@dataclass(frozen=True, eq=False)
+class BlockPlan:
+    offsets: tuple[tuple[int, ...], ...]  # the block boundaries along each row axis
+    segment_rows: int
+    row_bytes: float
+    omits_nan: bool
+    memo_bytes: float = 0
+
+    @classmethod
+    def from_source(cls, source: Source, n_clusters: int, omits_nan: bool, memo_bytes: float = 0) -> BlockPlan:
+        offsets = tuple(tuple(accumulate(sizes, initial=0)) for sizes in source.row_chunks)
+        return cls(offsets, choose_segment_rows(source, n_clusters), source.row_bytes, omits_nan, memo_bytes)
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return tuple(axis[-1] for axis in self.offsets)
+
+    @property
+    def grid_shape(self) -> tuple[int, ...]:
+        return tuple(len(axis) - 1 for axis in self.offsets)
+
+    @property
+    def block_count(self) -> int:
+        return math.prod(self.grid_shape)
+
+    def get_region(self, block_index: int) -> Region:
+        region = []
+        for axis in reversed(self.offsets):
+            block_index, index = divmod(block_index, len(axis) - 1)
+            region.append(slice(axis[index], axis[index + 1]))
+        return tuple(reversed(region))
+
+    def count_rows(self, block_index: int) -> int:
+        return math.prod(axis.stop - axis.start for axis in self.get_region(block_index))
+
+    def locate_rows(self, indices: np.ndarray) -> dict[int, Region]:
+        """Return, for each block that holds any of the rows at `indices`, the smallest region around them."""
+        coordinates = np.unravel_index(indices, self.row_shape)
+        grid = [np.searchsorted(axis, values, "right") - 1 for axis, values in zip(self.offsets, coordinates, strict=True)]
+        block_indices = np.ravel_multi_index(grid, self.grid_shape)
+        regions = {}
+        for index in np.unique(block_indices):
+            selected = [values[block_indices == index] for values in coordinates]
+            regions[int(index)] = tuple(slice(int(values.min()), int(values.max()) + 1) for values in selected)
+        return regions
+
+    def build_block(self, region: Region, rows: Rows, weights: Rows | None = None) -> Block:
+        """Split `rows` into segments of equal size, without copying them."""
+        origin, row_count = Origin(region, self.row_shape), rows.shape[0]
+        vector = NO_VECTOR if weights is None else check_weights(weights, origin.get_indices)
+        segment_count = max(round(row_count / self.segment_rows), 1)
+        if segment_count > 1:
+            segment_count += segment_count % 2  # an even count suits the usual numbers of cores
+        step = max(-(-row_count // segment_count), 1)
+        spans = [range(start, min(start + step, row_count)) for start in range(0, row_count, step)]
+        segments = (
+            Segment(_slice_rows(rows, span), vector[span.start : span.stop], origin, span, self.omits_nan, self.memo_bytes)
+            for span in spans
+        )
+        return Block(segments, row_count * (self.row_bytes + self.memo_bytes) + vector.nbytes)
+
+
+def _slice_rows(rows: Rows, span: range) -> Rows:
+    if len(span) == rows.shape[0]:
+        return rows
+    if isinstance(rows, np.ndarray):
+        return rows[span.start : span.stop]
+    # SciPy's slicing and its constructor both copy the stored values.
+    offsets, view = rows.indptr[span.start : span.stop + 1], type(rows)((len(span), rows.shape[1]), dtype=rows.dtype)
+    view.indptr = offsets - offsets[0]
+    view.indices, view.data = rows.indices[offsets[0] : offsets[-1]], rows.data[offsets[0] : offsets[-1]]
+    return view
+
+
+def reduce_tree[Result](results: Iterable[Result], merge: Callable[[Result, Result], Result]) -> Result:
+    """Merge `results` in a binary tree whose left subtrees are complete, holding one result per level.
+
+    Reducing aligned runs of a power of two first, and then their results, performs the same merges.
+    """
+    stack: list[Result] = []
+    for count, result in enumerate(results, 1):
+        while count % 2 == 0:
+            result, count = merge(stack.pop(), result), count // 2
+        stack.append(result)
+    result = stack.pop()
+    while stack:
+        result = merge(stack.pop(), result)
+    return result

@@ -1,0 +1,112 @@
+"""Points on this process's thread pool."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from daskmeans.io.opening import open_source
+from daskmeans.io.source import Region, Rows, Source
+from daskmeans.points.base import Points, Reduction
+from daskmeans.points.blocks import Block, BlockPlan, reduce_tree
+from daskmeans.points.loading import BlockLoader
+from daskmeans.points.memory import choose_memo_bytes
+from daskmeans.points.metric import Metric
+from daskmeans.points.pool import map_threads
+from daskmeans.points.segment import Segment
+from daskmeans.progress import track_pass
+
+
+class MemoryPoints(Points):
+    """Blocks that this process holds. A pass costs about 50 microseconds beyond its kernels."""
+
+    def __init__(self, source: Source, plan: BlockPlan, metric: Metric, blocks: list[Block], is_monitored: bool = False):
+        super().__init__(source, plan, metric, is_monitored)
+        self.blocks = blocks
+
+    @classmethod
+    def from_rows(cls, rows: Rows, weights: np.ndarray | None, metric: Metric, n_clusters: int) -> MemoryPoints:
+        """Return points for rows that are known to be valid, such as a sample."""
+        source = open_source(rows)
+        plan = BlockPlan.from_source(source, n_clusters, True, choose_memo_bytes(source))
+        return cls(source, plan, metric, [plan.build_block(plan.get_region(0), rows, weights)])
+
+    def release(self) -> None:
+        self.blocks = []
+
+    def gather(self) -> MemoryPoints:
+        return MemoryPoints(self.source, self.plan, self.metric, self.blocks)
+
+    def _reduce[Result](self, reduction: Reduction[Result], regions: dict[int, Region] | None = None) -> Result:
+        blocks = self.blocks if regions is None else [self.blocks[index] for index in regions]
+        segments = [segment for block in blocks for segment in block]
+        results = map_threads(lambda segment: reduction.map_segment(segment, reduction.argument), segments)
+        if self.is_monitored and regions is None:
+            results = _track_results(results, map(len, segments), reduction.name, self.row_count)
+        block_results = [reduce_tree(results, reduction.merge)] if len(blocks) == 1 else (
+            reduce_tree(islice(results, len(block)), reduction.merge) for block in blocks
+        )
+        result = reduce_tree(block_results, reduction.merge)
+        next(results, None)  # ends the progress report
+        return result
+
+    def map_rows(self, fill: Callable[[Segment, Any, np.ndarray], None], argument: Any, dtype: Any, *width: int) -> np.ndarray:
+        """Return one value, or `width` values, per row. ``fill(segment, argument, output)`` writes a segment's."""
+        output = np.empty((self.row_count, *width), dtype)
+
+        def fill_segment(segment: Segment) -> None:
+            if len(segment.origin.region) == 1 or len(self.blocks) == 1:
+                start = segment.origin.region[0].start + segment.positions.start
+                fill(segment, argument, output[start : start + len(segment)])
+            else:
+                fill(segment, argument, part := np.empty((len(segment), *width), dtype))
+                output[segment.get_indices()] = part
+
+        for _ in map_threads(fill_segment, [segment for block in self.blocks for segment in block]):
+            pass
+        return output
+
+
+class StreamedPoints(Points):
+    """Blocks that are read on every pass."""
+
+    def __init__(self, source: Source, loader: BlockLoader, metric: Metric, is_monitored: bool = False) -> None:
+        super().__init__(source, loader.plan, metric, is_monitored)
+        self.loader = loader
+
+    def release(self) -> None:
+        """Nothing is cached."""
+
+    def gather(self) -> MemoryPoints:
+        loader = replace(self.loader, plan=replace(self.plan, memo_bytes=choose_memo_bytes(self.source)))
+        blocks = self._map_blocks(loader.load_region, self._get_regions(), "read", not self.source.is_in_memory)
+        return MemoryPoints(self.source, loader.plan, self.metric, list(blocks))
+
+    def _reduce[Result](self, reduction: Reduction[Result], regions: dict[int, Region] | None = None) -> Result:
+        results = self._map_blocks(
+            lambda region: reduction.reduce_block(self.loader.load_region(region)),
+            self._get_regions() if regions is None else list(regions.values()),
+            reduction.name,
+            regions is None,
+        )
+        return reduce_tree(results, reduction.merge)
+
+    def _get_regions(self) -> list[Region]:
+        return list(map(self.plan.get_region, range(self.plan.block_count)))
+
+    def _map_blocks[Result](
+        self, function: Callable[[Region], Result], regions: list[Region], name: str, is_pass: bool
+    ) -> Iterator[Result]:
+        results = map_threads(function, regions)
+        if self.is_monitored and is_pass:
+            return _track_results(results, map(self.plan.count_rows, range(len(regions))), name, self.row_count)
+        return results
+
+
+def _track_results[Result](results: Iterator[Result], row_counts: Iterator[int], name: str, total: int) -> Iterator[Result]:
+    with track_pass(name, total) as advance:
+        for result, row_count in zip(results, row_counts, strict=True):
+            advance(row_count)
+            yield result

@@ -1,0 +1,91 @@
+"""Per-row results: NumPy arrays for in-memory sources and lazy Dask arrays for the others."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from daskmeans.io.source import Region, Source
+from daskmeans.points.blocks import BlockPlan
+from daskmeans.points.centers import Centers
+from daskmeans.points.loading import BlockLoader
+from daskmeans.points.local import MemoryPoints
+from daskmeans.points.opening import open_points
+from daskmeans.points.segment import Segment
+
+ASSIGNMENT_DTYPE = np.dtype([("label", np.int32), ("distance", np.float64)])
+
+_MAX_OUTPUT_BLOCK_BYTES = 64 * 2**20
+
+
+def fill_labels(segment: Segment, centers: Centers, output: np.ndarray) -> None:
+    output[:] = segment.get_labels(centers)
+
+
+def fill_assignments(segment: Segment, centers: Centers, output: np.ndarray) -> None:
+    output["label"], costs, _ = segment.assign(centers, with_costs=True)
+    output["distance"] = np.sqrt(costs) if centers.metric.name == "euclidean" else costs
+
+
+def fill_distances(segment: Segment, centers: Centers, output: np.ndarray) -> None:
+    segment.compute_all_costs(centers, centers.metric.name == "euclidean", output)
+
+
+def fill_costs(segment: Segment, centers: Centers, output: np.ndarray) -> None:
+    segment.compute_all_costs(centers, False, output)
+
+
+@dataclass(frozen=True, eq=False)
+class RowMap:
+    """``fill(segment, centers, output)`` writes one element of shape `width` for each row."""
+
+    fill: Callable[[Segment, Centers, np.ndarray], None]
+    centers: Centers
+    dtype: Any
+    width: tuple[int, ...] = ()
+
+    def apply(self, points: MemoryPoints) -> np.ndarray:
+        return points.map_rows(self.fill, self.centers, self.dtype, *self.width).reshape(*points.plan.row_shape, *self.width)
+
+
+def map_source(source: Source, row_map: RowMap, omits_nan: bool) -> Any:
+    """Return the results with the shape of the source's row axes, followed by `row_map.width`."""
+    if not source.is_in_memory:
+        return _map_lazily(source, row_map, omits_nan)
+    with open_points(source, None, row_map.centers.metric, len(row_map.centers), omits_nan) as points:
+        assert isinstance(points, MemoryPoints)
+        return row_map.apply(points)
+
+
+def _map_block(rows: Any, job: tuple[RowMap, BlockLoader], block_info: dict) -> np.ndarray:
+    row_map, loader = job
+    region: Region = tuple(slice(*bounds) for bounds in block_info[0]["array-location"][:-1])
+    output = np.empty((*rows.shape[:-1], *row_map.width), row_map.dtype)
+    flat_output = output.reshape(-1, *row_map.width)
+    for segment in loader.load_region(region, rows):
+        row_map.fill(segment, row_map.centers, flat_output[segment.positions.start : segment.positions.stop])
+    return output
+
+
+def _map_lazily(source: Source, row_map: RowMap, omits_nan: bool) -> Any:
+    import dask
+
+    array = source.to_dask()
+    row_bytes = np.dtype(row_map.dtype).itemsize * np.prod((*row_map.width, *array.chunksize[1:-1]), dtype=int)
+    if array.chunksize[0] > (limit := max(_MAX_OUTPUT_BLOCK_BYTES // int(row_bytes), 1)) and row_map.width:
+        sizes = [min(limit, size - start) for size in array.chunks[0] for start in range(0, size, limit)]
+        array = array.rechunk({0: tuple(sizes)})
+    loader = BlockLoader(BlockPlan.from_source(source, len(row_map.centers), omits_nan), None, None)
+    name = f"daskmeans-{row_map.fill.__name__.removeprefix('fill_')}"
+    token = dask.tokenize.tokenize(array.name, row_map.centers.token, name, omits_nan)
+    job = dask.delayed((row_map, loader), name=f"daskmeans-centers-{token}", traverse=False)
+    return array.map_blocks(
+        _map_block,
+        job,
+        name=f"{name}-{token}",
+        chunks=(*array.chunks[:-1], *((size,) for size in row_map.width)),
+        drop_axis=() if row_map.width else array.ndim - 1,
+        dtype=row_map.dtype,
+        meta=np.empty((0,) * (array.ndim - 1 + len(row_map.width)), row_map.dtype),
+    )

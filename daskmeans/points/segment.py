@@ -1,0 +1,199 @@
+"""The unit of work of a pass: rows that one kernel call processes."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from daskmeans.io.source import Region, Rows
+from daskmeans.kernels.assignment import assign_children, assign_rows, count_bounds
+from daskmeans.kernels.costs import SCALAR_COLUMN_COUNT
+from daskmeans.kernels.pairwise import compute_all_costs
+from daskmeans.kernels.rows import describe_rows, make_loadable
+from daskmeans.kernels.sparse import SparseRows, assign_sparse_rows, compute_all_sparse_costs
+from daskmeans.points.centers import NO_MATRIX, NO_VECTOR, Centers
+from daskmeans.points.statistics import Statistics
+from daskmeans.points.validation import check_invalid_rows
+
+_NO_BOUNDS = np.empty(0, np.float32)
+# Below this k * d, scoring every center costs less than keeping bounds.
+_MIN_BOUNDED_SIZE = 192
+
+
+class Origin(NamedTuple):
+    """Where a block's rows lie in the source."""
+
+    region: Region
+    row_shape: tuple[int, ...]
+
+    def get_indices(self, positions: np.ndarray) -> np.ndarray:
+        """Return the global indices of the rows at `positions` in the block."""
+        if len(self.region) == 1:
+            return positions + self.region[0].start
+        offsets = np.unravel_index(positions, [axis.stop - axis.start for axis in self.region])
+        coordinates = [offset + axis.start for offset, axis in zip(offsets, self.region, strict=True)]
+        return np.ravel_multi_index(coordinates, self.row_shape)
+
+
+class Assignment(NamedTuple):
+    """Labels are -1 and costs NaN for omitted rows. The next pass may overwrite `labels`."""
+
+    labels: np.ndarray
+    costs: np.ndarray
+    statistics: Statistics
+
+
+class _Memo(NamedTuple):
+    centers: Centers
+    labels: np.ndarray
+    bounds: np.ndarray
+
+
+class Segment:
+    """Rows of one block, with their float64 weights (empty for unit weights).
+
+    `positions` locates the rows in the block. A segment that stays in memory keeps its latest labels, and distance
+    bounds of at most `memo_bytes` per row; 0 keeps nothing.
+    """
+
+    __slots__ = ("_memos", "memo_bytes", "omits_nan", "origin", "positions", "rows", "weights", "weightless_rows")
+
+    def __init__(
+        self,
+        rows: Rows,
+        weights: np.ndarray,
+        origin: Origin,
+        positions: range,
+        omits_nan: bool,
+        memo_bytes: float = 0,
+    ) -> None:
+        self.rows, self.weights, self.origin, self.positions = rows, weights, origin, positions
+        self.omits_nan, self.memo_bytes = omits_nan, memo_bytes
+        self.weightless_rows = np.flatnonzero(np.isnan(weights)) if len(weights) else NO_VECTOR
+        self._memos: list[_Memo] = []  # Popping is atomic, so a retried task cannot share a memo that is in use.
+
+    def __reduce__(self) -> tuple:
+        return Segment, (self.rows, self.weights, self.origin, self.positions, self.omits_nan, self.memo_bytes)
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    @property
+    def is_sparse(self) -> bool:
+        return not isinstance(self.rows, np.ndarray)
+
+    def get_indices(self, selection: np.ndarray | None = None) -> np.ndarray:
+        """Return the global indices of all rows, or of those at `selection`."""
+        start, stop, step = self.positions.start, self.positions.stop, self.positions.step
+        return self.origin.get_indices(np.arange(start, stop, step) if selection is None else start + selection * step)
+
+    def take(self, selection: np.ndarray) -> tuple[Rows, np.ndarray]:
+        """Return a copy of the rows at `selection`, in a dtype that the kernels read, and their weights."""
+        rows = self.rows[selection] if self.is_sparse else _load_dense(self.rows.take(selection, axis=0))
+        return rows, self.weights[selection] if len(self.weights) else np.ones(len(selection))
+
+    def select(self, selection: slice) -> Segment:
+        weights = np.ascontiguousarray(self.weights[selection])
+        rows, positions = self.rows[selection], self.positions[selection]
+        return Segment(rows, weights, self.origin, positions, self.omits_nan, self.memo_bytes)
+
+    def get_labels(self, centers: Centers) -> np.ndarray:
+        """Return the labels, which the next pass may overwrite."""
+        for memo in self._memos:
+            if memo.centers.token == centers.token:
+                return memo.labels
+        return self.assign(centers).labels
+
+    def assign(self, centers: Centers, *, with_costs: bool = False, with_totals: bool = False) -> Assignment:
+        """Assign each row to its nearest center."""
+        try:
+            memo = self._memos.pop()
+        except IndexError:
+            memo = None
+        if memo is not None and memo.centers.token == centers.token:
+            assignment = self.assign_children(memo.labels, centers, 1, with_costs=with_costs, with_totals=with_totals)
+            bounds = memo.bounds
+        elif self.is_sparse:
+            labels, bounds = np.zeros(len(self), np.int32), _NO_BOUNDS
+            assignment = self.assign_children(labels, centers, 0, with_costs=with_costs, with_totals=with_totals)
+        else:
+            assignment, bounds = self._assign_dense(centers, memo, *self._allocate(centers, with_costs, with_totals))
+        if self.memo_bytes:
+            self._memos = [_Memo(centers, assignment.labels, bounds)]
+        return assignment
+
+    def assign_children(
+        self, labels: np.ndarray, centers: Centers, child_count: int, *, with_costs: bool = False, with_totals: bool = False
+    ) -> Assignment:
+        """Assign each row with label p to the nearest of the `child_count` centers from ``p * child_count``."""
+        labels, (costs, totals) = labels.copy(), self._allocate(centers, with_costs, with_totals)
+        if self.is_sparse:
+            rows, packed = _describe_sparse(self.rows), centers.get_sparse()
+            invalid_count = assign_sparse_rows(rows, self.weights, packed, child_count, labels, costs, totals)
+        else:
+            values, exact = _load_dense(self.rows), centers.get_exact()
+            invalid_count = assign_children(describe_rows(values), self.weights, exact, child_count, labels, costs, totals)
+        return self._finish(centers, labels, costs, totals, invalid_count)
+
+    def compute_all_costs(self, centers: Centers, takes_root: bool, output: np.ndarray) -> None:
+        """Write every row's cost to every center into the C-order `output`; omitted rows get NaN."""
+        if self.is_sparse:
+            compute_all_sparse_costs(_describe_sparse(self.rows), centers.get_sparse(), takes_root, output)
+        else:
+            values, exact, panels = _load_dense(self.rows), centers.get_exact(), centers.get_panels()
+            compute_all_costs(describe_rows(values), exact, panels, takes_root, output.ctypes.data, output.itemsize)
+        if not np.isfinite(output[:, 0]).all():
+            self.assign_children(np.zeros(len(self), np.int32), centers, 1)  # raises unless the rows may be omitted
+
+    def _allocate(self, centers: Centers, with_costs: bool, with_totals: bool) -> tuple[np.ndarray, np.ndarray]:
+        width = -(-self.rows.shape[1] // 4) * 4 + SCALAR_COLUMN_COUNT
+        return np.empty(len(self)) if with_costs else NO_VECTOR, np.zeros((len(centers), width)) if with_totals else NO_MATRIX
+
+    def _assign_dense(
+        self, centers: Centers, memo: _Memo | None, costs: np.ndarray, totals: np.ndarray
+    ) -> tuple[Assignment, np.ndarray]:
+        packed, order = centers.get_filter(), centers.order
+        bounds = drifts = _NO_BOUNDS
+        unit_ratio = 1.0
+        if memo is not None and len(memo.bounds) and _is_same_order(memo.centers.order, order):
+            labels, bounds, drifts = memo.labels, memo.bounds, centers.get_drifts(memo.centers)
+            unit_ratio = packed.length_unit / memo.centers.get_filter().length_unit
+        else:
+            labels, group_count = np.empty(len(self), np.int32), -(-len(centers) // packed.group_size)
+            is_bounded = order is not None and centers.metric.name != "kl" and centers.values.size >= _MIN_BOUNDED_SIZE
+            if is_bounded and 4 * group_count <= self.memo_bytes:
+                bounds = np.zeros(count_bounds(len(self), group_count), np.float32)
+        values, exact = _load_dense(self.rows), centers.get_exact()
+        invalid_count = assign_rows(
+            describe_rows(values), self.weights, exact, packed, labels, costs, totals, bounds, drifts, unit_ratio
+        )
+        return self._finish(centers, labels, costs, totals, invalid_count), bounds
+
+    def _finish(
+        self, centers: Centers, labels: np.ndarray, costs: np.ndarray, totals: np.ndarray, invalid_count: int
+    ) -> Assignment:
+        partly_missing_count = 0
+        if invalid_count:
+            selection = np.flatnonzero(labels < 0)
+            rows, indices = self.rows[selection], self.get_indices(selection)
+            partly_missing_count = check_invalid_rows(rows, indices, self.origin.row_shape, centers.metric, self.omits_nan)
+        if len(self.weightless_rows) and len(used := self.weightless_rows[labels[self.weightless_rows] >= 0]):
+            raise ValueError(f"sample_weight contains NaN or a missing value at row {self.get_indices(used)[0]}.")
+        return Assignment(labels, costs, Statistics(totals, self.is_sparse, invalid_count, partly_missing_count))
+
+
+def _is_same_order(first: np.ndarray | None, second: np.ndarray | None) -> bool:
+    return first is second or (first is not None and second is not None and np.array_equal(first, second))
+
+
+def _load_dense(rows: np.ndarray) -> np.ndarray:
+    if type(rows) is not np.ndarray and isinstance(rows, np.ma.MaskedArray):
+        if not np.ma.is_masked(rows):
+            return make_loadable(rows.data)
+        rows = np.where(rows.mask, np.float32(np.nan), rows.data)
+    return make_loadable(rows)
+
+
+def _describe_sparse(rows: Rows) -> SparseRows:
+    dtype = np.float32 if np.can_cast(rows.dtype, np.float32) else np.float64
+    arrays = (rows.indptr, np.int64), (rows.indices, np.int32), (rows.data, dtype)
+    return SparseRows(*(np.require(array, dtype, "CW") for array, dtype in arrays))
