@@ -13,10 +13,11 @@ from daskmeans.kernels import simd
 from daskmeans.kernels.compilation import inline, kernel, subroutine
 from daskmeans.kernels.costs import (
     ExactCenters,
-    compute_cost,
+    compute_four_costs,
     compute_row_terms,
-    compute_squared_distance,
     finish_tile,
+    measure_rows,
+    pad_list,
 )
 from daskmeans.kernels.filtering import (
     NO_KEY,
@@ -46,50 +47,41 @@ class Workspace(NamedTuple):
     filter_rows: FilterRows
     distances: Pointer  # upper bound on the distance to the previous center
     active_rows: Pointer  # rows that any group must score
-    best_groups: Pointer
+    candidates: Pointer  # the center with the lowest key, and then the nearest one
+    candidate_costs: Pointer
+    listed_rows: Pointer
     rival_keys: Pointer  # the second lowest key of all groups
     group_rows: Pointer
     group_row_counts: Pointer
     lowest_keys: Pointer
     runner_up_keys: Pointer
+    row_numbers: Pointer  # 0, 1, 2, ...
 
 
-@kernel
-def measure_drifts(previous: ExactCenters, centers: ExactCenters, packed: Filter, drifts: np.ndarray) -> None:
-    """Raise `drifts` to the largest distance that a center of each group has moved, in the filter's unit."""
-    width = centers.values.shape[1]
-    for center, slot in enumerate(packed.center_slots):
-        before = simd.advance(simd.get_pointer(previous.values), center * width)
-        after = simd.advance(simd.get_pointer(centers.values), center * width)
-        drift = math.sqrt(compute_squared_distance(before, after, width)) * packed.length_unit * _GROW
-        drifts[slot // packed.group_size] = max(drifts[slot // packed.group_size], drift)
+@inline
+def _list_rows(flags: Pointer, count: int, rows: Pointer) -> int:
+    """Write the rows whose flag is 1 rather than 0, and return their count."""
+    row_count = 0
+    for row in range(count):
+        rows[row_count] = row
+        row_count += flags[row]
+    pad_list(rows, row_count)
+    return row_count
 
 
 @subroutine
-def _apply_bounds(
-    work: Workspace,
-    count: int,
-    centers: ExactCenters,
-    packed: Filter,
-    labels: Pointer,
-    bounds: Pointer,
-    drifts: np.ndarray,
-    unit_ratio: float,
-) -> int:
+def _apply_bounds(work: Workspace, count: int, cost_unit: float, bounds: Pointer, drifts: np.ndarray, unit_ratio: float) -> int:
     """Lower the bounds by the drifts, list the rows that each group must score, and count the active rows."""
-    width, is_active = centers.values.shape[1], work.best_groups
-    for row in range(count):
-        cost = compute_cost(simd.advance(work.values, row * width), 0.0, centers, max(labels[row], 0))
-        work.costs[row], work.distances[row] = cost, cost * packed.cost_unit
+    is_active = work.candidates
     for row in range(0, count, 8):
-        distances = simd.sqrt(simd.load(work.distances, row, 8) + simd.splat(np.float32(1e-37), 8))
+        squares = simd.convert(simd.load(work.costs, row, 8) * simd.splat(cost_unit, 8), np.float32)
+        distances = simd.sqrt(squares + simd.splat(np.float32(1e-37), 8))
         simd.store(work.distances, row, distances * simd.splat(np.float32(_GROW), 8))
         simd.store(is_active, row, simd.splat(np.int32(0), 8))
     ratio, no_keys = simd.splat(np.float32(unit_ratio * _SHRINK), 8), simd.splat(np.int32(NO_KEY), 8)
     zeros, ones = simd.splat(np.int32(0), 8), simd.splat(np.int32(1), 8)
     for group in range(len(drifts)):
         offset, drift = group * work.tile_rows, simd.splat(drifts[group], 8)
-        group_rows, row_count = simd.advance(work.group_rows, offset), 0
         for row in range(0, count, 8):
             lowered = simd.load(bounds, offset + row, 8) * ratio - drift
             simd.store(bounds, offset + row, lowered)
@@ -98,29 +90,24 @@ def _apply_bounds(
             is_needed = simd.select_less(simd.load(work.distances, row, 8), lowered, zeros, ones)
             simd.store(is_active, row, simd.load(is_active, row, 8) | is_needed)
             simd.store(work.rival_keys, row, is_needed)
-        for row in range(count):
-            group_rows[row_count] = row
-            row_count += work.rival_keys[row]
-        work.group_row_counts[group] = row_count
-    active_count = 0
-    for row in range(count):
-        work.active_rows[active_count] = row
-        active_count += is_active[row]
-    return active_count
+        work.group_row_counts[group] = _list_rows(work.rival_keys, count, simd.advance(work.group_rows, offset))
+    return _list_rows(is_active, count, work.active_rows)
 
 
 @subroutine
-def _rank_groups(work: Workspace, count: int, group_count: int) -> None:
+def _rank_groups(work: Workspace, count: int, group_count: int, group_size: int) -> None:
+    """Write each row's rival key, and to `candidates` the slot of its lowest key."""
     for row in range(0, count, 8):
         lowest = rival = simd.splat(np.int32(NO_KEY), 8)
-        best_groups = simd.splat(np.int32(0), 8)
+        first_slots = simd.splat(np.int32(0), 8)
         for group in range(group_count):
+            simd.prevent_unrolling(group)
             keys = simd.load(work.lowest_keys, group * work.tile_rows + row, 8)
             runner_up = simd.load(work.runner_up_keys, group * work.tile_rows + row, 8)
             rival = simd.minimum(simd.maximum(lowest, keys), simd.minimum(rival, runner_up))
-            best_groups = simd.select_less(keys, lowest, simd.splat(np.int32(group), 8), best_groups)
+            first_slots = simd.select_less(keys, lowest, simd.splat(np.int32(group * group_size), 8), first_slots)
             lowest = simd.minimum(lowest, keys)
-        simd.store(work.best_groups, row, best_groups)
+        simd.store(work.candidates, row, first_slots + (lowest & simd.splat(np.int32(OFFSET_MASK), 8)))
         simd.store(work.rival_keys, row, rival)
 
 
@@ -130,18 +117,16 @@ def _is_nearer(cost: float, center: int, best_cost: float, best_center: int) -> 
 
 
 @subroutine
-def _recheck_row(
-    work: Workspace, row: int, group_count: int, centers: ExactCenters, packed: Filter, label: int
-) -> int:
-    """Return the nearest center of a row for which the filter leaves several, and update its cost."""
-    values = simd.advance(work.values, row * centers.values.shape[1])
+def _recheck_row(work: Workspace, row: int, group_count: int, centers: ExactCenters, packed: Filter) -> None:
+    """Update the candidate and the cost of a row for which the filter leaves several centers."""
     for group in range(group_count):
-        key, runner_up = work.lowest_keys[group * work.tile_rows + row], work.runner_up_keys[group * work.tile_rows + row]
-        if key == NO_KEY or get_bound(key) > work.costs[row] * packed.cost_unit:
+        index, limit = group * work.tile_rows + row, work.costs[row] * packed.cost_unit
+        key = work.lowest_keys[index]
+        if key == NO_KEY or get_bound(key) > limit:
             continue
         first_slot = group * packed.group_size
         stop_slot = min(first_slot + packed.group_size, len(packed.center_slots))
-        is_single = get_bound(runner_up) > work.costs[row] * packed.cost_unit
+        is_single = get_bound(work.runner_up_keys[index]) > limit
         if is_single:
             first_slot += key & OFFSET_MASK
             stop_slot = first_slot + 1
@@ -149,39 +134,52 @@ def _recheck_row(
         for slot in range(first_slot, stop_slot):
             if not is_single and slot % PANEL_SIZE == 0:
                 bounds = score_panel(work.filter_rows, (row, row, row, row), packed, slot)[0]
-            center = packed.slot_centers[slot]
-            if center != label and not simd.get_lane(bounds, slot % PANEL_SIZE) > work.costs[row] * packed.cost_unit:
-                cost = compute_cost(values, work.row_terms[row], centers, center)
-                if _is_nearer(cost, center, work.costs[row], label):
-                    work.costs[row], label = cost, center
-    return label
+            center = np.int64(packed.slot_centers[slot])
+            if center != work.candidates[row] and not simd.get_lane(bounds, slot % PANEL_SIZE) > limit:
+                labels = center, center, center, center
+                costs = compute_four_costs(work.values, work.row_terms, (row, row, row, row), centers, labels)
+                if _is_nearer(simd.get_lane(costs, 0), center, work.costs[row], work.candidates[row]):
+                    work.costs[row], work.candidates[row] = simd.get_lane(costs, 0), center
+                    limit = work.costs[row] * packed.cost_unit
 
 
 @subroutine
 def _resolve_labels(
-    work: Workspace,
-    active_count: int,
-    group_count: int,
-    centers: ExactCenters,
-    packed: Filter,
-    labels: Pointer,
-    has_previous: bool,
+    work: Workspace, row_count: int, active_count: int, group_count: int, centers: ExactCenters, packed: Filter, previous: Pointer, has_previous: bool
 ) -> None:
-    """Write the labels and costs of the active rows. With `has_previous`, both hold the previous center's."""
-    width, slot_centers = centers.values.shape[1], simd.get_pointer(packed.slot_centers)
-    for position in range(active_count):
-        row = work.active_rows[position]
-        group = work.best_groups[row]
-        label = slot_centers[group * packed.group_size + (work.lowest_keys[group * work.tile_rows + row] & OFFSET_MASK)]
-        if not has_previous or label != labels[row]:
-            cost = compute_cost(simd.advance(work.values, row * width), work.row_terms[row], centers, label)
-            if has_previous and labels[row] >= 0 and _is_nearer(work.costs[row], labels[row], cost, label):
-                label = labels[row]
-            else:
-                work.costs[row] = cost
-        if get_bound(work.rival_keys[row]) <= work.costs[row] * packed.cost_unit and work.costs[row] == work.costs[row]:
-            label = _recheck_row(work, row, group_count, centers, packed, label)
-        work.best_groups[row] = label
+    """Write the nearest center of each active row to `candidates`, and its cost.
+
+    With `has_previous`, the costs hold those to the `previous` labels.
+    """
+    slot_centers, count = simd.get_pointer(packed.slot_centers), 0
+    if has_previous:
+        for position in range(active_count):
+            simd.prevent_unrolling(position)
+            row = work.active_rows[position]
+            center = slot_centers[work.candidates[row]]
+            is_changed = center != previous[row]
+            work.candidates[row], work.listed_rows[count] = center, row
+            count += is_changed
+        pad_list(work.listed_rows, count)
+    else:
+        for row in range(active_count):
+            work.candidates[row] = slot_centers[work.candidates[row]]
+    rows, costs = (work.listed_rows, work.candidate_costs) if has_previous else (work.active_rows, work.costs)
+    measure_rows(work.values, work.row_terms, rows, count if has_previous else active_count, centers, work.candidates, costs)
+    for position in range(count):
+        row = work.listed_rows[position]
+        if _is_nearer(costs[row], work.candidates[row], work.costs[row], previous[row]):
+            work.costs[row] = costs[row]
+        else:
+            work.candidates[row] = previous[row]
+    # Inactive rows have no rival. The comparison is strict, so the margin includes ties.
+    unit, mask = simd.splat(packed.cost_unit * _GROW, 8), simd.splat(np.int32(~OFFSET_MASK), 8)
+    for first in range(0, row_count, 8):
+        rivals = simd.convert(simd.reinterpret(simd.load(work.rival_keys, first, 8) & mask, np.float32), np.float64)
+        if simd.is_any_less(rivals, simd.load(work.costs, first, 8) * unit + simd.splat(1e-300, 8)):
+            for row in range(first, min(first + 8, row_count)):
+                if get_bound(work.rival_keys[row]) <= work.costs[row] * packed.cost_unit:
+                    _recheck_row(work, row, group_count, centers, packed)
 
 
 @subroutine
@@ -192,12 +190,12 @@ def _store_bounds(
     center_slots, group_size = simd.get_pointer(packed.center_slots), np.uint32(packed.group_size)
     for position in range(active_count):
         row = work.active_rows[position]
-        slot = np.uint32(center_slots[work.best_groups[row]])
+        slot = np.uint32(center_slots[work.candidates[row]])
         group = np.int32(slot // group_size)
         index = group * work.tile_rows + row
         if work.lowest_keys[index] & OFFSET_MASK == np.int32(slot) - group * packed.group_size:
             work.lowest_keys[index] = work.runner_up_keys[index]
-        if labels[row] >= 0 and labels[row] != work.best_groups[row]:
+        if labels[row] != work.candidates[row]:
             index = center_slots[labels[row]] // packed.group_size * work.tile_rows + row
             bounds[index] = min(bounds[index], np.float32(work.distances[row] * _SHRINK**3 - 1e-18))
     no_keys, zeros = simd.splat(np.int32(NO_KEY), 8), simd.splat(np.int32(0), 8)
@@ -236,13 +234,14 @@ def assign_rows(
     tile_rows = choose_tile_rows(rows.row_count, width)
     group_count = (len(packed.biases) + packed.group_size - 1) // packed.group_size
     filter_width = width // 2 if packed.is_quantized else width
-    doubles = np.empty(tile_rows * (width + 2) + 8)
-    words = np.empty(tile_rows * (filter_width + 6 + 3 * group_count) + group_count, np.int32)
+    doubles = np.empty(tile_rows * (width + 3) + 8)
+    words = np.empty(tile_rows * (filter_width + 8 + 3 * group_count) + group_count, np.int32)
     # Aligned vectors do not straddle cache lines.
     values = simd.advance(simd.get_pointer(doubles), -(np.int64(doubles.ctypes.data) // 8) % 8)
     integers = simd.advance(simd.get_pointer(words), tile_rows * filter_width)
-    floats = simd.cast_pointer(simd.advance(integers, 3 * tile_rows), np.float32)
-    per_group, group_stride = simd.advance(integers, 6 * tile_rows), group_count * tile_rows
+    floats = simd.cast_pointer(simd.advance(integers, 5 * tile_rows), np.float32)
+    per_group, group_stride = simd.advance(integers, 8 * tile_rows), group_count * tile_rows
+    has_previous, row_numbers = len(drifts) > 0, simd.advance(integers, 4 * tile_rows)
     work = Workspace(
         tile_rows,
         values,
@@ -250,27 +249,33 @@ def assign_rows(
         simd.advance(values, tile_rows * (width + 1)),
         FilterRows(simd.get_pointer(words), floats, simd.advance(floats, tile_rows), filter_width),
         simd.advance(floats, 2 * tile_rows),
-        integers,
+        integers if has_previous else row_numbers,
         simd.advance(integers, tile_rows),
+        simd.advance(values, tile_rows * (width + 2)),
+        simd.advance(integers, 3 * tile_rows),
         simd.advance(integers, 2 * tile_rows),
         per_group,
         simd.advance(per_group, 3 * group_stride),
         simd.advance(per_group, group_stride),
         simd.advance(per_group, 2 * group_stride),
+        row_numbers,
     )
-    has_previous, invalid_count = len(drifts) > 0, 0
+    for row in range(tile_rows):
+        work.row_numbers[row] = row
+    invalid_count = 0
     for start in range(0, rows.row_count, max(tile_rows, 1)):
         active_count = count = min(tile_rows, rows.row_count - start)
         tile_labels = simd.advance(simd.get_pointer(labels), start)
         tile_bounds = simd.advance(simd.get_pointer(bounds), start * group_count)
+        pad_list(work.row_numbers, count)
         load_tile(rows, start, count, centers.metric, centers.scale, values)
         if centers.metric == KL:
             compute_row_terms(values, count, width, work.row_terms)
         if has_previous:
-            active_count = _apply_bounds(work, count, centers, packed, tile_labels, tile_bounds, drifts, unit_ratio)
-        else:
             for row in range(count):
-                work.active_rows[row], tile_labels[row] = row, -1
+                tile_labels[row] = max(tile_labels[row], 0)
+            measure_rows(values, work.row_terms, work.row_numbers, count, centers, tile_labels, work.costs)
+            active_count = _apply_bounds(work, count, packed.cost_unit, tile_bounds, drifts, unit_ratio)
         pack_rows(values, work.row_terms, work.active_rows, active_count, centers, packed, work.filter_rows)
         for group in range(group_count):
             offset = group * tile_rows
@@ -278,14 +283,17 @@ def assign_rows(
             lowest, runner_up = simd.advance(work.lowest_keys, offset), simd.advance(work.runner_up_keys, offset)
             row_count = work.group_row_counts[group] if has_previous else count
             score_group(work.filter_rows, indices, row_count, packed, group, lowest, runner_up)
-        _rank_groups(work, count, group_count)
-        _resolve_labels(work, active_count, group_count, centers, packed, tile_labels, has_previous)
+        _rank_groups(work, count, group_count, packed.group_size)
+        _resolve_labels(work, count, active_count, group_count, centers, packed, tile_labels, has_previous)
         if len(bounds):
-            _store_bounds(work, count, active_count, group_count, packed, tile_labels, tile_bounds)
-        for position in range(active_count):
-            row = work.active_rows[position]
-            tile_labels[row] = work.best_groups[row]
-        invalid_count += finish_tile(values, start, count, work.costs, centers, weights, tile_labels, costs, totals)
+            previous_labels = tile_labels if has_previous else work.candidates
+            _store_bounds(work, count, active_count, group_count, packed, previous_labels, tile_bounds)
+        for position in range(active_count if has_previous else 0):
+            simd.prevent_unrolling(position)
+            tile_labels[work.active_rows[position]] = work.candidates[work.active_rows[position]]
+        for row in range(0 if has_previous else count):
+            tile_labels[row] = work.candidates[row]
+        invalid_count += finish_tile(rows, values, start, count, work.costs, centers, weights, tile_labels, costs, totals)
     simd.keep_alive(doubles, words)
     return invalid_count
 
@@ -303,7 +311,7 @@ def assign_children(
     """Replace each label p by the nearest of the centers ``p * child_count`` to ``(p + 1) * child_count - 1``."""
     width = centers.values.shape[1]
     tile_rows = choose_tile_rows(rows.row_count, width)
-    buffer = np.empty(tile_rows * (width + 2))
+    buffer = np.zeros(tile_rows * (width + 2))
     values, invalid_count = simd.get_pointer(buffer), 0
     row_terms, tile_costs = simd.advance(values, tile_rows * width), simd.advance(values, tile_rows * (width + 1))
     for start in range(0, rows.row_count, max(tile_rows, 1)):
@@ -311,13 +319,20 @@ def assign_children(
         load_tile(rows, start, count, centers.metric, centers.scale, values)
         if centers.metric == KL:
             compute_row_terms(values, count, width, row_terms)
-        for row in range(count):
-            first = label = max(tile_labels[row], 0) * child_count
-            best_cost = math.inf
-            for center in range(first, first + child_count):
-                cost = compute_cost(simd.advance(values, row * width), row_terms[row], centers, center)
-                label, best_cost = (center, cost) if cost < best_cost else (label, best_cost)
-            tile_labels[row], tile_costs[row] = label, best_cost
-        invalid_count += finish_tile(values, start, count, tile_costs, centers, weights, tile_labels, costs, totals)
+        for row in range(0, count, 4):
+            last = count - 1
+            a, b, c, d = tile_labels[row], tile_labels[min(row + 1, last)], tile_labels[min(row + 2, last)], tile_labels[min(row + 3, last)]
+            a, b, c, d = max(a, 0) * child_count, max(b, 0) * child_count, max(c, 0) * child_count, max(d, 0) * child_count
+            best_labels = first_labels = simd.build_vector(a, b, c, d)
+            best_costs, quad = simd.splat(math.inf, 4), (row, row + 1, row + 2, row + 3)
+            for child in range(child_count):
+                children = a + child, b + child, c + child, d + child
+                child_costs = compute_four_costs(values, row_terms, quad, centers, children)
+                best_labels = simd.select_less(child_costs, best_costs, first_labels + simd.splat(child, 4), best_labels)
+                best_costs = simd.select_less(child_costs, best_costs, child_costs, best_costs)
+            simd.store(tile_costs, row, best_costs)
+            for lane in range(min(4, count - row)):
+                tile_labels[row + lane] = simd.get_lane(best_labels, lane)
+        invalid_count += finish_tile(rows, values, start, count, tile_costs, centers, weights, tile_labels, costs, totals)
     simd.keep_alive(buffer)
     return invalid_count

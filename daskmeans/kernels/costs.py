@@ -12,7 +12,7 @@ import numpy as np
 
 from daskmeans.kernels import simd
 from daskmeans.kernels.compilation import inline, kernel, subroutine
-from daskmeans.kernels.rows import COSINE, KL, compute_dot, fold_lanes
+from daskmeans.kernels.rows import COSINE, KL, DenseRows, Quad, compute_four_dots, get_four_rows, prefetch_row, round_up
 from daskmeans.kernels.simd import Pointer, Vector
 
 # Each row of a totals table holds these columns after the padded feature sums.
@@ -80,30 +80,69 @@ def compute_row_terms(tile: Pointer, count: int, width: int, row_terms: Pointer)
 
 
 @inline
-def compute_squared_distance(first: Pointer, second: Pointer, width: int) -> float:
-    total, feature = simd.splat(0.0, 4), 0
-    if width >= 16:
-        wide_total = simd.splat(0.0, 16)
-        while feature + 16 <= width:
-            wide_difference = simd.load(first, feature, 16) - simd.load(second, feature, 16)
-            wide_total += wide_difference * wide_difference
-            feature += 16
-        total = fold_lanes(wide_total)
-    while feature < width:
-        difference = simd.load(first, feature, 4) - simd.load(second, feature, 4)
-        total += difference * difference
-        feature += 4
-    return simd.sum_lanes(total)
+def _square_difference(first: Pointer, second: Pointer, feature: int) -> Vector:
+    difference = simd.load(first, feature, 4) - simd.load(second, feature, 4)
+    return difference * difference
 
 
 @inline
-def compute_cost(values: Pointer, row_term: float, centers: ExactCenters, center: int) -> float:
-    """Return the cost of one tile row. It is NaN or infinite for an invalid row, and may round below 0 for KL."""
+def compute_four_squared_distances(first: Quad, second: Quad, width: int) -> Vector:
+    a = b = c = d = simd.splat(0.0, 4)
+    for feature in range(0, width, 4):
+        simd.prevent_unrolling(feature)
+        a += _square_difference(first[0], second[0], feature)
+        b += _square_difference(first[1], second[1], feature)
+        c += _square_difference(first[2], second[2], feature)
+        d += _square_difference(first[3], second[3], feature)
+    return simd.sum_four(a, b, c, d)
+
+
+@inline
+def gather_four(values: Pointer, indices: Quad) -> Vector:
+    return simd.build_vector(values[indices[0]], values[indices[1]], values[indices[2]], values[indices[3]])
+
+
+@inline
+def scatter_four(values: Pointer, indices: Quad, vector: Vector) -> None:
+    for lane in range(4):
+        values[indices[lane]] = simd.get_lane(vector, lane)
+
+
+@inline
+def get_quad(indices: Pointer, position: int) -> Quad:
+    """Return four indices from `position`. A list of rows must be padded by ``pad_list``."""
+    indices = simd.advance(indices, position)
+    return np.int64(indices[0]), np.int64(indices[1]), np.int64(indices[2]), np.int64(indices[3])
+
+
+@inline
+def pad_list(indices: Pointer, count: int) -> None:
+    """Repeat the last of `count` indices up to a multiple of four."""
+    for position in range(count, round_up(count, 4)):
+        simd.prevent_unrolling(position)
+        indices[position] = indices[count - 1]
+
+
+@inline
+def compute_four_costs(tile: Pointer, row_terms: Pointer, rows: Quad, centers: ExactCenters, labels: Quad) -> Vector:
+    """Return the costs of four pairs. A cost is NaN or infinite for an invalid row, and may round below 0 for KL."""
     width = centers.values.shape[1]
+    values = get_four_rows(tile, rows, width)
     if centers.metric == KL:
-        logarithms = simd.advance(simd.get_pointer(centers.logarithms), center * width)
-        return row_term + (simd.get_pointer(centers.sums)[center] - compute_dot(values, logarithms, width))
-    return compute_squared_distance(values, simd.advance(simd.get_pointer(centers.values), center * width), width)
+        dots = compute_four_dots(values, get_four_rows(simd.get_pointer(centers.logarithms), labels, width), width)
+        return gather_four(row_terms, rows) + (gather_four(simd.get_pointer(centers.sums), labels) - dots)
+    return compute_four_squared_distances(values, get_four_rows(simd.get_pointer(centers.values), labels, width), width)
+
+
+@subroutine
+def measure_rows(
+    tile: Pointer, row_terms: Pointer, rows: Pointer, count: int, centers: ExactCenters, labels: Pointer, costs: Pointer
+) -> None:
+    """Write ``costs[row]`` to the center ``labels[row]``, for the `count` listed `rows`."""
+    for position in range(0, count, 4):
+        a, b, c, d = quad = get_quad(rows, position)
+        label_quad = np.int64(labels[a]), np.int64(labels[b]), np.int64(labels[c]), np.int64(labels[d])
+        scatter_four(costs, quad, compute_four_costs(tile, row_terms, quad, centers, label_quad))
 
 
 @inline
@@ -114,6 +153,7 @@ def finish_cost(cost: float, metric: int) -> float:
 
 @subroutine
 def finish_tile(
+    rows: DenseRows,
     tile: Pointer,
     start: int,
     count: int,
@@ -129,24 +169,26 @@ def finish_tile(
     The feature sums are those of ``weight * (row - center)``. Residuals keep their precision at any offset.
     """
     width = centers.values.shape[1]
-    row_weights, row_costs = simd.get_pointer(weights), simd.get_pointer(costs)
-    invalid_count = 0
+    row_weights, invalid_count = simd.get_pointer(weights), 0
     for row in range(count):
-        cost = finish_cost(tile_costs[row], centers.metric)
-        if not abs(tile_costs[row]) < math.inf:
-            labels[row], cost = -1, math.nan
-            invalid_count += 1
-        elif len(totals):
-            weight = row_weights[start + row] if len(weights) else 1.0
-            values, factor = simd.advance(tile, row * width), simd.splat(weight, 4)
-            center = simd.advance(simd.get_pointer(centers.values), labels[row] * width)
-            sums = simd.advance(simd.get_pointer(totals), labels[row] * (width + SCALAR_COLUMN_COUNT))
-            feature = 0
-            while feature < width:
-                residual = simd.load(values, feature, 4) - simd.load(center, feature, 4)
-                simd.store(sums, feature, simd.load(sums, feature, 4) + residual * factor)
-                feature += 4
-            simd.store(sums, width, simd.load(sums, width, 4) + simd.build_vector(weight, weight * cost, 1.0, 0.0))
-        if len(costs):
-            row_costs[start + row] = cost
+        is_valid = abs(tile_costs[row]) < math.inf
+        labels[row] = labels[row] if is_valid else -1
+        tile_costs[row] = finish_cost(tile_costs[row], centers.metric) if is_valid else math.nan
+        invalid_count += not is_valid
+    for row in range(count if len(costs) else 0):
+        simd.get_pointer(costs)[start + row] = tile_costs[row]
+    for row in range(count if len(totals) else 0):
+        prefetch_row(rows, start + count + row)  # The next tile arrives while this one is summed.
+        if labels[row] < 0:
+            continue
+        weight = row_weights[start + row] if len(weights) else 1.0
+        values, factor = simd.advance(tile, row * width), simd.splat(weight, 4)
+        center = simd.advance(simd.get_pointer(centers.values), labels[row] * width)
+        sums = simd.advance(simd.get_pointer(totals), labels[row] * (width + SCALAR_COLUMN_COUNT))
+        for feature in range(0, width, 4):
+            simd.prevent_unrolling(feature)
+            residual = simd.load(values, feature, 4) - simd.load(center, feature, 4)
+            simd.store(sums, feature, simd.load(sums, feature, 4) + residual * factor)
+        scalars = simd.build_vector(weight, weight * tile_costs[row], 1.0, 0.0)
+        simd.store(sums, width, simd.load(sums, width, 4) + scalars)
     return invalid_count

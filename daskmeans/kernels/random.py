@@ -14,7 +14,7 @@ def _mix_bits(bits: np.uint64) -> np.uint64:
 
 
 @inline
-def _draw_uniform(seed: int, index: int) -> float:
+def draw_uniform(seed: int, index: int) -> float:
     bits = _mix_bits(np.uint64(seed) + np.uint64(index + 1) * np.uint64(0x9E3779B97F4A7C15))
     return (np.int64(bits >> np.uint64(12)) + 0.5) * 2.0**-52
 
@@ -24,7 +24,7 @@ def draw_uniforms(seed: int, indices: np.ndarray) -> np.ndarray:
     """Return one number in (0, 1) for each row index."""
     uniforms = np.empty(len(indices))
     for position, index in enumerate(indices):
-        uniforms[position] = _draw_uniform(seed, index)
+        uniforms[position] = draw_uniform(seed, index)
     return uniforms
 
 
@@ -46,7 +46,7 @@ def select_rows(
     positions, count = np.empty(len(labels), np.int64), 0
     cost_threshold, coverage_threshold = thresholds[0] * (1 - 1e-12), thresholds[1] * (1 - 1e-12)
     for position in range(len(labels)):
-        uniform, weight = _draw_uniform(seed, indices[position]), weights[position] if len(weights) else 1.0
+        uniform, weight = draw_uniform(seed, indices[position]), weights[position] if len(weights) else 1.0
         is_selected = (weight * costs[position] > cost_threshold * uniform) | (
             weight * coverage[max(labels[position], 0)] > coverage_threshold * uniform
         )
@@ -57,5 +57,5 @@ def select_rows(
         position = positions[row]
         weight = weights[position] if len(weights) else 1.0
         table[row, 0], table[row, 1] = weight * costs[position], weight * coverage[labels[position]]
-        table[row, 2] = _draw_uniform(seed, indices[position])
+        table[row, 2] = draw_uniform(seed, indices[position])
     return positions[:count], table

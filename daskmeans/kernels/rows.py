@@ -1,17 +1,20 @@
 """Conversion of dense rows to float64 tiles.
 
 The dtype is a run-time value, so that each kernel compiles once for all dtypes. A tile's rows are padded with zeros
-to a multiple of four features, so that no later loop has a remainder.
+to a multiple of four features, so that no later loop has a remainder. A tile has room for a multiple of 16 rows.
+Most loops process four rows at once, which hides the latency of their sums and vectorizes the work per row.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from daskmeans.kernels import simd
 from daskmeans.kernels.compilation import inline, subroutine
-from daskmeans.kernels.simd import CONVERTS_FLOAT16, Pointer
+from daskmeans.kernels.simd import CONVERTS_FLOAT16, Pointer, Vector
+
+type Quad = tuple[Any, Any, Any, Any]
 
 EUCLIDEAN, COSINE, KL = range(3)
 
@@ -21,7 +24,8 @@ if CONVERTS_FLOAT16:
     _DTYPE_CODES[np.dtype("f2")] = _FLOAT16
 
 _CACHE_LINE_BYTES = 64
-_PREFETCH_BYTES = 2048
+import os
+T1=int(os.environ.get('T1',128));T2=int(os.environ.get('T2',256))
 
 
 class DenseRows(NamedTuple):
@@ -63,51 +67,53 @@ def round_up(value: int, multiple: int) -> int:
 @inline
 def choose_tile_rows(row_count: int, width: int) -> int:
     """Return a multiple of 16 rows. Narrow tiles stay in the L1 cache; wide ones amortize reading the centers."""
-    return min(round_up(row_count, 16), 128 if width <= 32 else 256, round_up(2**18 // width + 1, 16))
+    return min(round_up(row_count, 16), T1 if width <= 48 else T2, round_up(2**18 // width + 1, 16))
+
+
+@inline
+def prefetch_row(rows: DenseRows, row: int) -> None:
+    """Start loading a row into the L2 cache. The row need not exist."""
+    address = rows.address + row * rows.row_stride
+    for offset in range(0, rows.feature_count * rows.item_size, _CACHE_LINE_BYTES):
+        simd.prevent_unrolling(offset)
+        simd.prefetch(address + offset)
 
 
 @inline
 def _convert_rows(rows: DenseRows, start: int, count: int, tile: Pointer, dtype: type) -> None:
     width, whole = round_up(rows.feature_count, 4), rows.feature_count // 4 * 4
-    row_bytes = rows.feature_count * rows.item_size
-    # Hardware prefetchers do not follow the large strides of a mini-batch.
-    prefetch_offset = (_PREFETCH_BYTES // max(row_bytes, _CACHE_LINE_BYTES) + 1) * rows.row_stride
     for row in range(count):
         address = rows.address + (start + row) * rows.row_stride
-        if rows.row_stride > row_bytes + _CACHE_LINE_BYTES:
-            for offset in range(0, row_bytes + _CACHE_LINE_BYTES - 1, _CACHE_LINE_BYTES):
-                simd.prefetch(address + prefetch_offset + offset)
         values, output = simd.cast_pointer(address, dtype), simd.advance(tile, row * width)
-        feature = 0
-        while feature < whole:
+        for feature in range(0, whole, 4):
+            simd.prevent_unrolling(feature)
             simd.store(output, feature, simd.convert(simd.load(values, feature, 4), np.float64))
-            feature += 4
         if whole < width:
             remainder = simd.load_partial(values, whole, 4, rows.feature_count - whole)
             simd.store(output, whole, simd.convert(remainder, np.float64))
 
 
 @inline
-def compute_dot(first: Pointer, second: Pointer, width: int) -> float:
-    total, feature = simd.splat(0.0, 4), 0
-    if width >= 16:
-        wide_total = simd.splat(0.0, 16)
-        while feature + 16 <= width:
-            wide_total += simd.load(first, feature, 16) * simd.load(second, feature, 16)
-            feature += 16
-        total = fold_lanes(wide_total)
-    while feature < width:
-        total += simd.load(first, feature, 4) * simd.load(second, feature, 4)
-        feature += 4
-    return simd.sum_lanes(total)
+def get_four_rows(matrix: Pointer, indices: Quad, width: int) -> Quad:
+    a, b, c, d = indices
+    return (
+        simd.advance(matrix, a * width),
+        simd.advance(matrix, b * width),
+        simd.advance(matrix, c * width),
+        simd.advance(matrix, d * width),
+    )
 
 
 @inline
-def fold_lanes(vector: simd.Vector) -> simd.Vector:
-    """Add the quarters of a vector."""
-    low, high = simd.split_halves(vector)
-    first, second = simd.split_halves(low + high)
-    return first + second
+def compute_four_dots(first: Quad, second: Quad, width: int) -> Vector:
+    a = b = c = d = simd.splat(0.0, 4)
+    for feature in range(0, width, 4):
+        simd.prevent_unrolling(feature)
+        a += simd.load(first[0], feature, 4) * simd.load(second[0], feature, 4)
+        b += simd.load(first[1], feature, 4) * simd.load(second[1], feature, 4)
+        c += simd.load(first[2], feature, 4) * simd.load(second[2], feature, 4)
+        d += simd.load(first[3], feature, 4) * simd.load(second[3], feature, 4)
+    return simd.sum_four(a, b, c, d)
 
 
 @subroutine
@@ -130,21 +136,16 @@ def load_tile(rows: DenseRows, start: int, count: int, metric: int, scale: np.nd
         for row in range(count):
             values = simd.advance(tile, row * width)
             for feature in range(0, width, 4):
+                simd.prevent_unrolling(feature)
                 simd.store(values, feature, simd.load(values, feature, 4) * simd.load(factors, feature, 4))
     if metric == COSINE:
-        # Square roots and divisions are slow, so four rows share each. Tiles hold a multiple of four rows.
         for row in range(0, count, 4):
-            first, second = simd.advance(tile, row * width), simd.advance(tile, (row + 1) * width)
-            third, fourth = simd.advance(tile, (row + 2) * width), simd.advance(tile, (row + 3) * width)
-            squares = simd.build_vector(
-                compute_dot(first, first, width),
-                compute_dot(second, second, width),
-                compute_dot(third, third, width),
-                compute_dot(fourth, fourth, width),
-            )
+            quad = get_four_rows(tile, (row, row + 1, row + 2, row + 3), width)
+            squares = compute_four_dots(quad, quad, width)
             inverses = simd.splat(1.0, 4) / simd.sqrt(squares)
             inverses = simd.select_less(squares, simd.splat(math.inf, 4), inverses, simd.splat(math.nan, 4))
             for lane in range(4):
-                values, factor = simd.advance(first, lane * width), simd.splat(simd.get_lane(inverses, lane), 4)
-                for feature in range(0, width, 4):
-                    simd.store(values, feature, simd.load(values, feature, 4) * factor)
+                factor = simd.splat(simd.get_lane(inverses, lane), 4)
+                for index in range((row + lane) * width, (row + lane + 1) * width, 4):
+                    simd.prevent_unrolling(index)
+                    simd.store(tile, index, simd.load(tile, index, 4) * factor)

@@ -129,6 +129,16 @@ def keep_alive(*_arrays: Any) -> Any:
 
 
 @_define
+def prevent_unrolling(_index: Any) -> Any:
+    """Keep LLVM from unrolling the enclosing loop, which is slower at the small trip counts of narrow rows."""
+
+    def emit(builder: Any, *_: Any) -> None:
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+
+    return types.void, emit
+
+
+@_define
 def cast_pointer(pointer: Any, dtype: Any) -> Any:
     """Return a pointer, or an integer address, as a pointer to `dtype`."""
 
@@ -237,7 +247,7 @@ def deinterleave(first: Any, _second: Any) -> Any:
 
 @_define
 def convert(vector: Any, dtype: Any) -> Any:
-    """Convert each lane's value. uint16 lanes hold float16 bits, and floats round to the nearest integer."""
+    """Convert each lane's value to a floating-point `dtype`. uint16 lanes hold float16 bits."""
     source, target = vector.dtype, dtype.instance_type
 
     def emit(builder: Any, result: Any, value: Any, _: Any) -> Any:
@@ -251,11 +261,22 @@ def convert(vector: Any, dtype: Any) -> Any:
             return builder.fpext(single, result)
         if not _is_float(vector):
             return (builder.sitofp if source.signed else builder.uitofp)(value, result)
-        if isinstance(target, types.Float):
-            return (builder.fpext if target.bitwidth > source.bitwidth else builder.fptrunc)(value, result)
-        return builder.fptosi(_call(builder, "rint", value.type, value), result)
+        return (builder.fpext if target.bitwidth > source.bitwidth else builder.fptrunc)(value, result)
 
     return VectorType(target, vector.lanes), emit
+
+
+@_define
+def round_to_int16(vector: Any) -> Any:
+    """Round to the nearest integer, within 0.502. A lane outside int16's range gets an arbitrary value."""
+
+    def emit(builder: Any, result: Any, value: Any) -> Any:
+        # Adding 1.5 * 2**23 leaves the rounded integer in the low bits of a float32.
+        singles = ir.VectorType(ir.FloatType(), result.count)
+        shifted = builder.fadd(builder.fptrunc(value, singles), singles([1.5 * 2**23] * result.count))
+        return builder.trunc(builder.bitcast(shifted, ir.VectorType(_INT32, result.count)), result)
+
+    return VectorType(types.int16, vector.lanes), emit
 
 
 @_define
@@ -318,3 +339,27 @@ def sum_lanes(vector: Any) -> Any:
         return builder.extract_element(value, _INT32(0))
 
     return vector.dtype, emit
+
+
+@_define
+def is_any_less(first: Any, _second: Any) -> Any:
+    def emit(builder: Any, _: Any, left: Any, right: Any) -> Any:
+        mask = (builder.fcmp_ordered if _is_float(first) else builder.icmp_signed)("<", left, right)
+        bits = builder.bitcast(mask, ir.IntType(first.lanes))
+        return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+    return types.boolean, emit
+
+
+@_define
+def sum_four(first: Any, *_others: Any) -> Any:
+    """Return ``sum_lanes`` of four vectors of four lanes as one vector."""
+
+    def emit(builder: Any, _: Any, *vectors: Any) -> Any:
+        def add(left: Any, right: Any, *orders: Any) -> Any:
+            return builder.fadd(*(_shuffle(builder, left, right, order) for order in orders))
+
+        low, high = (add(*pair, (0, 4, 2, 6), (1, 5, 3, 7)) for pair in (vectors[:2], vectors[2:]))
+        return add(low, high, (0, 1, 4, 5), (2, 3, 6, 7))
+
+    return first, emit

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -15,6 +16,9 @@ from daskmeans.points.centers import Centers
 from daskmeans.points.metric import Metric
 from daskmeans.points.segment import Segment
 from daskmeans.points.statistics import Statistics
+
+
+NO_ROWS_MESSAGE = "X has no row to cluster: every row is omitted or has a sample_weight of zero."
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +67,24 @@ def concatenate_row_sets(row_sets: list[RowSet]) -> RowSet:
     return result if (np.diff(result.indices) >= 0).all() else result.select(np.argsort(result.indices))
 
 
+def pack_row_set(row_set: RowSet) -> dict[str, np.ndarray]:
+    """Return plain arrays for a checkpoint."""
+    indices, rows, weights = row_set
+    if isinstance(rows, np.ndarray):
+        return {"indices": indices, "weights": weights, "values": rows}
+    parts = {"values": rows.data, "columns": rows.indices, "offsets": rows.indptr, "shape": np.array(rows.shape)}
+    return {"indices": indices, "weights": weights, **parts}
+
+
+def unpack_row_set(arrays: dict[str, np.ndarray]) -> RowSet:
+    rows = arrays["values"]
+    if "offsets" in arrays:
+        from scipy.sparse import csr_array
+
+        rows = csr_array((rows, arrays["columns"], arrays["offsets"]), tuple(arrays["shape"]))
+    return RowSet(arrays["indices"], rows, arrays["weights"])
+
+
 def densify(rows: Rows) -> np.ndarray:
     return np.array(rows if isinstance(rows, np.ndarray) else rows.toarray(), np.float64)
 
@@ -71,14 +93,26 @@ def _sum_segment(segment: Segment, centers: Centers) -> Statistics:
     return segment.assign(centers, with_totals=True).statistics
 
 
-def _take_rows(segment: Segment, indices: np.ndarray) -> list[RowSet]:
+def _map_with_checksum(map_segment: Callable[[Segment, Any], Any], segment: Segment, argument: Any) -> tuple[Any, int]:
+    return map_segment(segment, argument), segment.get_checksum()
+
+
+def _merge_with_checksum(merge: Callable[[Any, Any], Any], left: tuple[Any, int], right: tuple[Any, int]) -> tuple[Any, int]:
+    return merge(left[0], right[0]), left[1] + right[1]
+
+
+def _take_rows(segment: Segment, argument: tuple[np.ndarray, Centers]) -> list[RowSet]:
+    indices, unit_center = argument
     first, last = segment.get_indices(np.array([0, len(segment) - 1]))
-    indices = indices[np.searchsorted(indices, first) : np.searchsorted(indices, last, "right")]
-    if len(segment.origin.region) == 1:
+    indices = indices[indices.searchsorted(first) : indices.searchsorted(last, "right")]
+    if len(segment.origin.region) == 1 or not len(indices):
         selection = indices - first
     else:
-        selection = np.flatnonzero(np.isin(segment.get_indices(), indices)) if len(indices) else indices
-    return [RowSet(segment.get_indices(selection), *segment.take(selection))]
+        selection = np.flatnonzero(np.isin(segment.get_indices(), indices))
+    rows = RowSet(segment.get_indices(selection), *segment.take(selection))
+    if len(selection):
+        rows.weights[segment.find_omitted_rows(selection, unit_center)] = 0
+    return [rows]
 
 
 class Points(ABC):
@@ -88,13 +122,15 @@ class Points(ABC):
     ----------
     rows_read
         The rows that all passes have visited, whether or not they were cached.
+    verify_checksum
+        If set, it receives a checksum of all rows and weights after each pass.
     """
 
     def __init__(self, source: Source, plan: BlockPlan, metric: Metric, is_monitored: bool = False) -> None:
         self.source, self.plan, self.metric, self.is_monitored = source, plan, metric, is_monitored
         self.row_count, self.feature_count = source.row_count, source.feature_count
         self.rows_read = 0
-        self.wrap_reduction: Callable[[Reduction, Callable[[Reduction], Any]], Any] | None = None
+        self.verify_checksum: Callable[[int], None] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -114,7 +150,12 @@ class Points(ABC):
         """Return the same blocks in this process's memory."""
 
     def map_reduce[Result](self, reduction: Reduction[Result]) -> Result:
-        result = self.wrap_reduction(reduction, self._reduce) if self.wrap_reduction else self._reduce(reduction)
+        if self.verify_checksum is None:
+            result = self._reduce(reduction)
+        else:
+            map_segment, merge = partial(_map_with_checksum, reduction.map_segment), partial(_merge_with_checksum, reduction.merge)
+            result, checksum = self._reduce(Reduction(reduction.name, map_segment, merge, reduction.argument, reduction.is_gathered))
+            self.verify_checksum(checksum)
         self.rows_read += self.row_count
         return result
 
@@ -122,11 +163,15 @@ class Points(ABC):
         return self.map_reduce(Reduction(name, _sum_segment, Statistics.merge, centers))
 
     def take(self, indices: np.ndarray) -> RowSet:
-        """Return the rows at the sorted, distinct `indices`, reading only blocks that hold them. Missing values are NaN."""
-        reduction = Reduction("take", _take_rows, operator.add, indices, is_gathered=True)
+        """Return the rows at the sorted, distinct `indices`, with weight 0 if omitted. Other blocks are not read."""
+        reduction = Reduction("take", _take_rows, operator.add, (indices, self.build_unit_centers(1)), is_gathered=True)
         self.rows_read += len(indices)
         return concatenate_row_sets(self._reduce(reduction, self.plan.locate_rows(indices)))
 
     def build_centers(self, rows: Rows) -> Centers:
         """Return the centers that are nearest to `rows`."""
         return Centers(self.metric.project(densify(rows)), self.metric)
+
+    def build_unit_centers(self, count: int) -> Centers:
+        """Return centers of ones, which are valid under every metric, for passes that only sum or validate rows."""
+        return Centers(np.ones((count, self.feature_count)), self.metric)

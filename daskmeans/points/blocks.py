@@ -33,7 +33,7 @@ def choose_segment_rows(source: Source, n_clusters: int) -> int:
     row_count = min(row_count, _SEGMENT_BYTES / max(source.row_bytes, 16))
     # Each segment clears and merges k * d sums, which must cost much less than assigning its rows.
     merge_seconds = 3e-9 * n_clusters * source.feature_count
-    return math.ceil(max(row_count, 8 * merge_seconds / estimate_row_seconds(source, n_clusters)))
+    return math.ceil(max(row_count, 40 * merge_seconds / estimate_row_seconds(source, n_clusters)))
 
 
 class Block(list[Segment]):

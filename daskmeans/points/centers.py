@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from daskmeans.kernels.assignment import measure_drifts
 from daskmeans.kernels.costs import ExactCenters, take_logarithms
-from daskmeans.kernels.filtering import Filter, choose_group_size, pack_filter
+from daskmeans.kernels.filtering import Filter, choose_group_size
+from daskmeans.kernels.packing import measure_drifts, pack_filter
 from daskmeans.kernels.pairwise import pack_panels
 from daskmeans.kernels.rows import KL
 from daskmeans.kernels.sparse import SparseCenters, transpose_centers

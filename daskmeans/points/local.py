@@ -52,6 +52,29 @@ class MemoryPoints(Points):
         next(results, None)  # ends the progress report
         return result
 
+    def assign(self, centers: Centers) -> tuple[np.ndarray, np.ndarray]:
+        """Return the label and the cost of every row."""
+
+        def fill(segment: Segment, _: None, output: np.ndarray) -> None:
+            output["label"], output["cost"], _ = segment.assign(centers, with_costs=True)
+
+        result = self.map_rows(fill, None, [("label", np.int32), ("cost", np.float64)])
+        return result["label"], result["cost"]
+
+    def split_batches(self, count: int) -> list[MemoryPoints]:
+        """Return `count` views that each hold every `count`-th row, so that sorted data give mixed batches."""
+        batches = []
+        for offset in range(count):
+            segments = [
+                segment.select(slice((offset - segment.get_indices(np.zeros(1, int))[0]) % count, None, count))
+                for segment in self._list_segments()
+            ]
+            batches.append(MemoryPoints(self.source, self.plan, self.metric, [Block(filter(len, segments))]))
+        return batches
+
+    def _list_segments(self) -> list[Segment]:
+        return [segment for block in self.blocks for segment in block]
+
     def map_rows(self, fill: Callable[[Segment, Any, np.ndarray], None], argument: Any, dtype: Any, *width: int) -> np.ndarray:
         """Return one value, or `width` values, per row. ``fill(segment, argument, output)`` writes a segment's."""
         output = np.empty((self.row_count, *width), dtype)
@@ -64,7 +87,7 @@ class MemoryPoints(Points):
                 fill(segment, argument, part := np.empty((len(segment), *width), dtype))
                 output[segment.get_indices()] = part
 
-        for _ in map_threads(fill_segment, [segment for block in self.blocks for segment in block]):
+        for _ in map_threads(fill_segment, self._list_segments()):
             pass
         return output
 

@@ -1,5 +1,6 @@
 """The unit of work of a pass: rows that one kernel call processes."""
 
+import zlib
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from daskmeans.points.validation import check_invalid_rows
 
 _NO_BOUNDS = np.empty(0, np.float32)
 # Below this k * d, scoring every center costs less than keeping bounds.
-_MIN_BOUNDED_SIZE = 192
+_MIN_BOUNDED_SIZE = 48
 
 
 class Origin(NamedTuple):
@@ -55,7 +56,7 @@ class Segment:
     bounds of at most `memo_bytes` per row; 0 keeps nothing.
     """
 
-    __slots__ = ("_memos", "memo_bytes", "omits_nan", "origin", "positions", "rows", "weights", "weightless_rows")
+    __slots__ = ("_checksum", "_memos", "memo_bytes", "omits_nan", "origin", "positions", "rows", "weights", "weightless_rows")
 
     def __init__(
         self,
@@ -69,6 +70,7 @@ class Segment:
         self.rows, self.weights, self.origin, self.positions = rows, weights, origin, positions
         self.omits_nan, self.memo_bytes = omits_nan, memo_bytes
         self.weightless_rows = np.flatnonzero(np.isnan(weights)) if len(weights) else NO_VECTOR
+        self._checksum: int | None = None
         self._memos: list[_Memo] = []  # Popping is atomic, so a retried task cannot share a memo that is in use.
 
     def __reduce__(self) -> tuple:
@@ -86,9 +88,29 @@ class Segment:
         start, stop, step = self.positions.start, self.positions.stop, self.positions.step
         return self.origin.get_indices(np.arange(start, stop, step) if selection is None else start + selection * step)
 
+    def get_checksum(self) -> int:
+        """Return a checksum of the rows, the weights and their position."""
+        if self._checksum is None:
+            rows = _describe_sparse(self.rows) if self.is_sparse else [load_dense(self.rows)]
+            checksum = 0
+            for array in (self.get_indices(np.zeros(1, np.int64)), *rows, self.weights):
+                checksum = zlib.crc32(np.ascontiguousarray(array), checksum)
+            self._checksum = checksum
+        return self._checksum
+
+    def find_omitted_rows(self, selection: np.ndarray, center: Centers) -> np.ndarray:
+        """Validate the rows at `selection` alone, and return whether each is omitted."""
+        weights = self.weights[selection] if len(self.weights) else self.weights
+        part = Segment(self.rows[selection], weights, self.origin, range(len(selection)), self.omits_nan)
+        try:
+            return part.assign_children(np.zeros(len(part), np.int32), center, 1).labels < 0
+        except ValueError:
+            self.assign_children(np.zeros(len(self), np.int32), center, 1)  # names the row by its true index
+            raise
+
     def take(self, selection: np.ndarray) -> tuple[Rows, np.ndarray]:
         """Return a copy of the rows at `selection`, in a dtype that the kernels read, and their weights."""
-        rows = self.rows[selection] if self.is_sparse else _load_dense(self.rows.take(selection, axis=0))
+        rows = self.rows[selection] if self.is_sparse else load_dense(self.rows[selection])
         return rows, self.weights[selection] if len(self.weights) else np.ones(len(selection))
 
     def select(self, selection: slice) -> Segment:
@@ -130,7 +152,7 @@ class Segment:
             rows, packed = _describe_sparse(self.rows), centers.get_sparse()
             invalid_count = assign_sparse_rows(rows, self.weights, packed, child_count, labels, costs, totals)
         else:
-            values, exact = _load_dense(self.rows), centers.get_exact()
+            values, exact = load_dense(self.rows), centers.get_exact()
             invalid_count = assign_children(describe_rows(values), self.weights, exact, child_count, labels, costs, totals)
         return self._finish(centers, labels, costs, totals, invalid_count)
 
@@ -139,7 +161,7 @@ class Segment:
         if self.is_sparse:
             compute_all_sparse_costs(_describe_sparse(self.rows), centers.get_sparse(), takes_root, output)
         else:
-            values, exact, panels = _load_dense(self.rows), centers.get_exact(), centers.get_panels()
+            values, exact, panels = load_dense(self.rows), centers.get_exact(), centers.get_panels()
             compute_all_costs(describe_rows(values), exact, panels, takes_root, output.ctypes.data, output.itemsize)
         if not np.isfinite(output[:, 0]).all():
             self.assign_children(np.zeros(len(self), np.int32), centers, 1)  # raises unless the rows may be omitted
@@ -162,7 +184,7 @@ class Segment:
             is_bounded = order is not None and centers.metric.name != "kl" and centers.values.size >= _MIN_BOUNDED_SIZE
             if is_bounded and 4 * group_count <= self.memo_bytes:
                 bounds = np.zeros(count_bounds(len(self), group_count), np.float32)
-        values, exact = _load_dense(self.rows), centers.get_exact()
+        values, exact = load_dense(self.rows), centers.get_exact()
         invalid_count = assign_rows(
             describe_rows(values), self.weights, exact, packed, labels, costs, totals, bounds, drifts, unit_ratio
         )
@@ -185,7 +207,7 @@ def _is_same_order(first: np.ndarray | None, second: np.ndarray | None) -> bool:
     return first is second or (first is not None and second is not None and np.array_equal(first, second))
 
 
-def _load_dense(rows: np.ndarray) -> np.ndarray:
+def load_dense(rows: np.ndarray) -> np.ndarray:
     if type(rows) is not np.ndarray and isinstance(rows, np.ma.MaskedArray):
         if not np.ma.is_masked(rows):
             return make_loadable(rows.data)

@@ -1,0 +1,61 @@
+"""One fit: standardization, restarts and the choice of the algorithm."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from daskmeans.algorithms.auto import run_auto
+from daskmeans.algorithms.lloyd import Clustering, Observer, run_lloyd
+from daskmeans.algorithms.moments import compute_variances
+from daskmeans.algorithms.seeding import choose_initial_centers
+from daskmeans.algorithms.seeds import derive_seed
+from daskmeans.io.checkpoint import Checkpoint
+from daskmeans.points.base import Points
+from daskmeans.points.centers import Centers
+from daskmeans.points.metric import Metric
+
+
+class Settings(NamedTuple):
+    """Validated parameters, with the same meaning as the estimator's."""
+
+    n_clusters: int
+    init: str | np.ndarray
+    algorithm: str
+    n_init: int
+    max_iter: int
+    tol: float
+
+
+def standardize_points(points: Points, checkpoint: Checkpoint) -> None:
+    """Give `points` the metric in which each feature that is not constant has unit variance."""
+    if not (state := checkpoint.restore()):
+        checkpoint.save(**(state := {"variances": compute_variances(points)}))
+    points.metric = Metric(points.metric.name, 1 / np.sqrt(np.where(state["variances"] > 0, state["variances"], 1.0)))
+
+
+def _run_once(points: Points, settings: Settings, seed: int, checkpoint: Checkpoint, observe: Observer | None) -> Clustering:
+    n_clusters, init, algorithm, _, max_iter, tol = settings
+    if algorithm == "auto":
+        return run_auto(points, init, n_clusters, max_iter, tol, seed, checkpoint, observe)
+    if state := checkpoint.restore():
+        centers = Centers(state["centers"], points.metric)
+    else:
+        centers = choose_initial_centers(points, init, n_clusters, seed, checkpoint.enter("seeding"))
+        checkpoint.save(centers=centers.values)
+    return run_lloyd(points, centers, max_iter, tol, checkpoint.enter("lloyd"), observe)
+
+
+def run_restarts(points: Points, settings: Settings, seed: int, checkpoint: Checkpoint, observe: Observer | None) -> Clustering:
+    """Return the clustering of lowest inertia. The first run does not depend on `settings.n_init`."""
+    best, first_run = None, 0
+    if state := checkpoint.restore():
+        best, first_run = Clustering.unpack(state, points), int(state["run_count"])
+    for run in range(first_run, settings.n_init):
+        clustering = _run_once(points, settings, derive_seed(seed, "run", run), checkpoint.enter("run"), observe)
+        # The margin keeps the rounding of sums, which depends on the chunking, from choosing among equal runs.
+        if best is None or clustering.inertia < best.inertia * (1 - 1e-11):
+            best = clustering
+        if run + 1 < settings.n_init:
+            checkpoint.save(run_count=run + 1, **best.pack())
+    assert best is not None
+    return best

@@ -1,0 +1,63 @@
+"""Weighted feature variances, for standardization."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from daskmeans.algorithms.sampling import read_pilot_rows
+from daskmeans.io.source import Source
+from daskmeans.kernels.moments import sum_powers
+from daskmeans.kernels.rows import describe_rows
+from daskmeans.points.base import NO_ROWS_MESSAGE, Points, Reduction, densify
+from daskmeans.points.centers import Centers
+from daskmeans.points.local import MemoryPoints
+from daskmeans.points.metric import Metric
+from daskmeans.points.opening import open_points
+from daskmeans.points.segment import Segment, load_dense
+
+
+class Moments(NamedTuple):
+    weight: float
+    means: np.ndarray
+    squared_deviations: np.ndarray
+
+    def merge(self, other: Moments) -> Moments:
+        """The pairwise update of Chan, Golub and LeVeque."""
+        if not (self.weight and other.weight):
+            return self if self.weight else other
+        fraction, differences = other.weight / (self.weight + other.weight), other.means - self.means
+        squares = self.squared_deviations + other.squared_deviations + self.weight * fraction * differences**2
+        return Moments(self.weight + other.weight, self.means + fraction * differences, squares)
+
+
+def _compute_moments(segment: Segment, unit_center: Centers) -> Moments:
+    is_valid = segment.assign_children(np.zeros(len(segment), np.int32), unit_center, 1).labels >= 0
+    weights = np.where(is_valid, segment.weights if len(segment.weights) else 1.0, 0.0)
+    shift = np.zeros(segment.rows.shape[1])
+    if not (weight := float(weights.sum())):
+        return Moments(0.0, shift, shift)
+    if segment.is_sparse:
+        rows = segment.rows[weights > 0].astype(np.float64)
+        sums, squares = weights[weights > 0] @ rows, weights[weights > 0] @ rows.power(2)
+    else:
+        # Sums about one of the rows are exactly 0 for a constant feature, and precise at any offset.
+        values = load_dense(segment.rows)
+        shift = densify(values[weights.argmax()])
+        sums, squares = sum_powers(describe_rows(values), weights, shift)
+    deviations = squares - sums**2 / weight
+    return Moments(weight, shift + sums / weight, np.where(deviations > 1e-11 * squares, deviations, 0.0))
+
+
+def compute_variances(points: Points) -> np.ndarray:
+    moments = points.map_reduce(Reduction("variance", _compute_moments, Moments.merge, points.build_unit_centers(1)))
+    if not moments.weight:
+        raise ValueError(NO_ROWS_MESSAGE)
+    variances = moments.squared_deviations / moments.weight
+    rounding = (1e-11 * moments.means) ** 2 if points.source.is_sparse else 0.0
+    return np.where(variances > rounding, variances, 0.0)
+
+
+def estimate_variances(source: Source) -> np.ndarray:
+    """Return each feature's variance in a few thousand evenly spread rows."""
+    with open_points(source, None, Metric(), 1, omits_nan=True, is_reused=False) as points:
+        return compute_variances(MemoryPoints.from_rows(read_pilot_rows(points, 0).rows, None, points.metric, 1))

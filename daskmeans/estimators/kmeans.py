@@ -1,0 +1,176 @@
+"""The KMeans estimator."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.callback import CallbackSupportMixin, with_callbacks
+
+from daskmeans.algorithms.fitting import Settings, run_restarts, standardize_points
+from daskmeans.algorithms.lloyd import Clustering, Observer
+from daskmeans.estimators import parameters
+from daskmeans.estimators.base import CenterModel, check_cluster_sizes
+from daskmeans.estimators.resume import open_checkpoint
+from daskmeans.io.archive import PathLike
+from daskmeans.io.source import Source
+from daskmeans.points.metric import Metric
+
+
+class KMeans(CallbackSupportMixin, CenterModel):
+    """k-means clustering of data in memory, in files or in Dask arrays.
+
+    Passes over lazy input run on the active ``distributed`` client if there is one, and otherwise on threads.
+
+    Parameters
+    ----------
+    n_clusters : int, default 8
+        The number of centers.
+    init : {"k-means||", "k-means++", "random", "random-partition"} or array, default "k-means||"
+        The seeding method, or initial centers of shape (n_clusters, n_features), whose order is kept.
+    algorithm : {"auto", "lloyd", "hartigan"}, default "auto"
+        "auto" searches on a weighted sample and finishes with Lloyd passes over all rows. "lloyd" runs every step on
+        every row. "hartigan" ends where no single row's move lowers the inertia; it needs dense data that fit in
+        memory, and the Euclidean metric.
+    metric : {"euclidean", "cosine", "kl"}, default "euclidean"
+        The cost of a row: the squared distance, ``1 - cos``, or the generalized Kullback-Leibler divergence.
+    n_init : int or "auto", default "auto"
+        The number of runs, of which the lowest inertia is kept. "auto" is 10 for the two random seedings unless
+        ``algorithm="auto"``, and otherwise 1.
+    max_iter : int, default 300
+        The maximum number of updates from passes over all rows, per run.
+    tol : float, default 1e-4
+        Stop when the next update gains at most this fraction of the inertia. 0 runs until the labels are stable.
+    random_state : int, numpy.random.RandomState, numpy.random.Generator or None, default None
+        With an integer, results are bit-identical for any scheduler, worker count and memory limit.
+    feature_axis : int, str or None, default None
+        The axis or dimension name of the features in N-D input. Labels and weights have the shape of the other axes.
+    nan_policy : {"raise", "omit"}, default "raise"
+        What to do with NaN that the source does not declare missing. Omitted rows get the label -1.
+    standardize : bool, default False
+        Scale each feature to unit variance. The centers stay in the original units.
+    checkpoint : path or None, default None
+        A local or remote file that receives the state after each pass and stage. The same call resumes from it.
+    verbose : bool, default False
+        Report progress on standard error.
+
+    Attributes
+    ----------
+    cluster_centers_ : numpy.ndarray of float64, shape (n_clusters, n_features)
+    labels_ : numpy.ndarray or dask.array.Array of int32
+        Lazy unless the input is in memory. Lazy labels read the input again when computed.
+    inertia_ : float
+        The weighted sum of the rows' costs.
+    cluster_sizes_, cluster_weights_ : numpy.ndarray of shape (n_clusters,)
+        The number and the total weight of each cluster's rows.
+    scale_ : numpy.ndarray of shape (n_features,) or None
+        The standard deviations that `standardize` divides by.
+    n_iter_ : int
+    n_passes_ : float
+        The rows that passes visited, divided by the row count. Work on the sample is not counted.
+    history_ : list of dict
+        The "stage" and the "inertia" of each step. Entries of the "lloyd" stage have the next update's "gain" too.
+    n_omitted_, n_partly_missing_ : int
+        The omitted rows, and those of them that had any value.
+    n_features_in_ : int
+    feature_names_in_ : numpy.ndarray of str
+        Present if the input names its features.
+
+    Examples
+    --------
+    >>> model = KMeans(2, random_state=0).fit([[0], [2], [10], [12]])
+    >>> sorted(model.cluster_centers_.ravel().tolist()), model.inertia_
+    ([1.0, 11.0], 4.0)
+    """
+
+    def __init__(
+        self,
+        n_clusters: int = 8,
+        *,
+        init: Any = "k-means||",
+        algorithm: str = "auto",
+        metric: str = "euclidean",
+        n_init: int | str = "auto",
+        max_iter: int = 300,
+        tol: float = 1e-4,
+        random_state: Any = None,
+        feature_axis: int | str | None = None,
+        nan_policy: str = "raise",
+        standardize: bool = False,
+        checkpoint: PathLike | None = None,
+        verbose: bool = False,
+    ) -> None:
+        self.n_clusters = n_clusters
+        self.init = init
+        self.algorithm = algorithm
+        self.metric = metric
+        self.n_init = n_init
+        self.max_iter = max_iter
+        self.tol = tol
+        self.random_state = random_state
+        self.feature_axis = feature_axis
+        self.nan_policy = nan_policy
+        self.standardize = standardize
+        self.checkpoint = checkpoint
+        self.verbose = verbose
+
+    @with_callbacks
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Compute the centers.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, DataFrame, xarray object, Dask collection or path
+            The rows, of any real dtype. They are not modified.
+        y : ignored
+        sample_weight : array-like or path, optional
+            A non-negative weight per row, which counts like that many copies of it.
+        """
+        self._check_parameters()
+        source = self._open_source(X)
+        settings = self._resolve_settings(source)
+        context = self._init_callback_context(max_subtasks=None)
+        context.call_on_fit_task_begin(estimator=self, X=X, y=y)
+        with self._open_points(source, sample_weight, Metric(self.metric), settings.n_clusters) as points:
+            checkpoint, seed = open_checkpoint(self, settings, points)
+            if self.standardize:
+                standardize_points(points, checkpoint.enter("variance"))
+            observe = self._build_observer(context, X, y, source) if hasattr(self, "_skl_callbacks") else None
+            clustering = run_restarts(points, settings, seed, checkpoint.enter("fit"), observe)
+            check_cluster_sizes(clustering)
+            self._store_clustering(points, clustering)
+        context.call_on_fit_task_end(estimator=self, X=X, y=y, reconstruction_attributes={})
+        return self
+
+    def _check_parameters(self) -> None:
+        parameters.check_integer("n_clusters", self.n_clusters, 1)
+        parameters.check_choice("algorithm", self.algorithm, ("auto", "lloyd", "hartigan"))
+        parameters.check_shared_parameters(self)
+        if not (isinstance(self.n_init, str) and self.n_init == "auto"):
+            parameters.check_integer("n_init", self.n_init, 1)
+
+    def _resolve_settings(self, source: Source) -> Settings:
+        parameters.check_cluster_count(self.n_clusters, source)
+        init = parameters.check_init(self.init, self.n_clusters, source, self.metric)
+        if isinstance(init, np.ndarray):
+            n_init = 1  # Every run would be the same.
+        elif isinstance(self.n_init, str):
+            n_init = 10 if init.startswith("random") and self.algorithm != "auto" else 1
+        else:
+            n_init = self.n_init
+        return Settings(int(self.n_clusters), init, self.algorithm, int(n_init), int(self.max_iter), float(self.tol))
+
+    def _build_observer(self, context: Any, X: Any, y: Any, source: Source) -> Observer:
+        """Return the function that reports each pass over all rows to scikit-learn's callbacks."""
+
+        def observe(clustering: Clustering) -> bool:
+            scale = clustering.centers.metric.scale
+            attributes = {
+                "cluster_centers_": clustering.centers.values.copy(),
+                "inertia_": clustering.inertia,
+                "scale_": None if scale is None else 1 / scale,
+                "n_features_in_": source.feature_count,
+                "_cache": {},
+            }
+            iteration = context.subcontext(task_name="iteration").call_on_fit_task_begin(estimator=self, X=X, y=y)
+            return iteration.call_on_fit_task_end(estimator=self, X=X, y=y, reconstruction_attributes=attributes)
+
+        return observe

@@ -1,0 +1,92 @@
+"""Validation of estimator parameters."""
+
+import math
+import os
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from sklearn.utils import check_random_state
+
+from daskmeans.io.source import Source
+from daskmeans.points.metric import METRIC_CODES
+
+INIT_METHODS = ("k-means||", "k-means++", "random", "random-partition")
+MAX_CENTER_VALUES = 2**27  # n_clusters * n_features: 1 GiB of float64
+
+
+def _reject(name: str, value: Any, accepted: str) -> ValueError:
+    return ValueError(f"The {name!r} parameter must be {accepted}; got {value!r}.")
+
+
+def check_integer(name: str, value: Any, minimum: int) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < minimum:
+        raise _reject(name, value, f"an integer of at least {minimum}")
+    return int(value)
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise _reject(name, value, f"one of {', '.join(map(repr, choices))}")
+    return value
+
+
+def check_shared_parameters(estimator: Any) -> None:
+    """Check the parameters that every estimator has."""
+    check_choice("metric", estimator.metric, METRIC_CODES)
+    check_choice("nan_policy", estimator.nan_policy, ("raise", "omit"))
+    check_integer("max_iter", estimator.max_iter, 1)
+    if not isinstance(estimator.tol, Real) or not 0 <= float(estimator.tol) < math.inf:
+        raise _reject("tol", estimator.tol, "a finite number of at least 0")
+    if not isinstance(estimator.standardize, bool | np.bool):
+        raise _reject("standardize", estimator.standardize, "True or False")
+    if not isinstance(estimator.verbose, Integral | np.bool):
+        raise _reject("verbose", estimator.verbose, "True or False")
+    if not isinstance(estimator.feature_axis, Integral | str | None):
+        raise _reject("feature_axis", estimator.feature_axis, "None, an axis or a dimension name")
+    if not isinstance(getattr(estimator, "checkpoint", None), str | os.PathLike | None):
+        raise _reject("checkpoint", estimator.checkpoint, "None or a path")
+    if not isinstance(estimator.random_state, np.random.RandomState | np.random.Generator | None):
+        check_integer("random_state", estimator.random_state, 0)
+    if estimator.standardize and estimator.metric != "euclidean":
+        raise ValueError(f"standardize=True requires metric='euclidean'; got metric={estimator.metric!r}.")
+
+
+def resolve_seed(random_state: Any) -> int:
+    if isinstance(random_state, Integral):
+        return int(random_state)
+    if isinstance(random_state, np.random.Generator):
+        return int(random_state.integers(2**63))
+    return int(check_random_state(random_state).randint(2**63, dtype=np.int64))
+
+
+def check_cluster_count(n_clusters: int, source: Source, name: str = "n_clusters") -> None:
+    if n_clusters > source.row_count:
+        raise ValueError(f"n_samples={source.row_count} should be >= {name}={n_clusters}.")
+    if n_clusters * source.feature_count > MAX_CENTER_VALUES:
+        raise ValueError(
+            f"{name}={n_clusters} times {source.feature_count} features exceeds the limit of {MAX_CENTER_VALUES} "
+            f"center values. Lower {name} or the number of features."
+        )
+
+
+def check_init(init: Any, n_clusters: int, source: Source, metric: str) -> str | np.ndarray:
+    """Return the name of a seeding method, or a float64 copy of the given centers."""
+    if isinstance(init, str) or callable(init) or init is None:
+        if not isinstance(init, str) or init not in INIT_METHODS:
+            raise _reject("init", init, f"one of {', '.join(map(repr, INIT_METHODS))}, or an array")
+        return init
+    centers = np.array(init.toarray() if hasattr(init, "toarray") else init, np.float64, order="C")
+    if centers.shape != (n_clusters, source.feature_count):
+        raise ValueError(
+            f"init has shape {centers.shape}, which does not match n_clusters={n_clusters} and the "
+            f"{source.feature_count} features of X."
+        )
+    if not np.isfinite(centers).all():
+        raise ValueError("init contains NaN or infinity.")
+    if metric == "kl" and (centers < 0).any():
+        raise ValueError("init has negative values, which metric='kl' does not allow.")
+    if metric == "cosine" and not centers.any(axis=1).all():
+        raise ValueError("init has a row of zeros, which metric='cosine' does not allow.")
+    return centers
