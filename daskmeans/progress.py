@@ -34,7 +34,9 @@ def show_progress() -> Iterator[None]:
     from rich.console import Console
 
     console = Console(stderr=True)
-    with _draw_bar(console) if console.is_interactive or console.is_jupyter else nullcontext(_LineReporter()) as reporter:
+    with (
+        _draw_bar(console) if console.is_interactive or console.is_jupyter else nullcontext(_LineReporter()) as reporter
+    ):
         token = _reporter.set(reporter)
         try:
             yield

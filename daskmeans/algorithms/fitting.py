@@ -30,10 +30,12 @@ def standardize_points(points: Points, checkpoint: Checkpoint) -> None:
     """Give `points` the metric in which each feature that is not constant has unit variance."""
     if not (state := checkpoint.restore()):
         checkpoint.save(**(state := {"variances": compute_variances(points)}))
-    points.metric = Metric(points.metric.name, 1 / np.sqrt(np.where(state["variances"] > 0, state["variances"], 1.0)))
+    points.metric = Metric(points.metric.name, np.sqrt(np.where(state["variances"] > 0, state["variances"], 1.0)))
 
 
-def _run_once(points: Points, settings: Settings, seed: int, checkpoint: Checkpoint, observe: Observer | None) -> Clustering:
+def _run_once(
+    points: Points, settings: Settings, seed: int, checkpoint: Checkpoint, observe: Observer | None
+) -> Clustering:
     n_clusters, init, algorithm, _, max_iter, tol = settings
     if algorithm == "auto":
         return run_auto(points, init, n_clusters, max_iter, tol, seed, checkpoint, observe)
@@ -45,7 +47,9 @@ def _run_once(points: Points, settings: Settings, seed: int, checkpoint: Checkpo
     return run_lloyd(points, centers, max_iter, tol, checkpoint.enter("lloyd"), observe)
 
 
-def run_restarts(points: Points, settings: Settings, seed: int, checkpoint: Checkpoint, observe: Observer | None) -> Clustering:
+def run_restarts(
+    points: Points, settings: Settings, seed: int, checkpoint: Checkpoint, observe: Observer | None
+) -> Clustering:
     """Return the clustering of lowest inertia. The first run does not depend on `settings.n_init`."""
     best, first_run = None, 0
     if state := checkpoint.restore():

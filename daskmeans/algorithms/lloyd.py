@@ -80,7 +80,10 @@ class _CostliestRows(NamedTuple):
     def merge(self, other: _CostliestRows) -> _CostliestRows:
         rows = concatenate_row_sets([self.rows, other.rows])
         order = np.argsort(np.concatenate([self.rows.indices, other.rows.indices]))
-        labels, costs = np.concatenate([self.labels, other.labels])[order], np.concatenate([self.costs, other.costs])[order]
+        labels, costs = (
+            np.concatenate([self.labels, other.labels])[order],
+            np.concatenate([self.costs, other.costs])[order],
+        )
         kept = np.sort(np.argsort(-costs, kind="stable")[: self.limit])
         return _CostliestRows(rows.select(kept), labels[kept], costs[kept], self.limit)
 

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from daskmeans.algorithms.lloyd import enable_bounds
 from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
 

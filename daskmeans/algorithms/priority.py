@@ -76,11 +76,15 @@ class PrioritySample:
 
 def sample_segment(segment: Segment, labels: np.ndarray, costs: np.ndarray, request: Request) -> PrioritySample:
     indices = segment.get_indices()
-    positions, table = select_rows(request.seed, indices, labels, costs, segment.weights, request.coverage, request.thresholds)
+    positions, table = select_rows(
+        request.seed, indices, labels, costs, segment.weights, request.coverage, request.thresholds
+    )
     thresholds = _raise_thresholds(table, request.thresholds, request.limit)
     is_kept = _find_kept_rows(table, thresholds)
     positions = positions[is_kept]
-    return PrioritySample([(RowSet(indices[positions], *segment.take(positions)), table[is_kept])], thresholds, request.limit)
+    return PrioritySample(
+        [(RowSet(indices[positions], *segment.take(positions)), table[is_kept])], thresholds, request.limit
+    )
 
 
 def _assign_and_sample(segment: Segment, argument: tuple[Centers, Request]) -> PrioritySample:

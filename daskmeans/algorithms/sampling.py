@@ -47,7 +47,9 @@ def _estimate_threshold(scores: np.ndarray, fraction: float) -> float:
     return float((scores[::-1].cumsum()[::-1][draws > 0] / draws[draws > 0]).min()) if fraction < 1 else 0.0
 
 
-def draw_sample(points: Points, n_clusters: int, row_count: int, seed: int, centers: Centers | None = None) -> PrioritySample:
+def draw_sample(
+    points: Points, n_clusters: int, row_count: int, seed: int, centers: Centers | None = None
+) -> PrioritySample:
     """Draw at most `row_count` rows, favoring those far from `centers` or, by default, from a pilot's centers."""
     pilot = read_pilot_rows(points, derive_seed(seed, "pilot"))
     if centers is None:

@@ -52,7 +52,9 @@ def _sum_children(segment: Segment, argument: tuple[Centers, Centers]) -> Statis
 
 def propose_splits(points: Points, centers: Centers, statistics: Statistics, seed: int, step_count: int = 3) -> Splits:
     """Run `step_count` steps of 2-means inside every cluster at once. A step costs two distances per row."""
-    members = points.map_reduce(Reduction("split", _draw_members, _Members.merge, (centers, derive_seed(seed, "split"))))
+    members = points.map_reduce(
+        Reduction("split", _draw_members, _Members.merge, (centers, derive_seed(seed, "split")))
+    )
     values = np.repeat(centers.values, 2, axis=0)
     if len(clusters := np.flatnonzero(members.priorities > 0)):
         clusters = clusters[np.argsort(members.indices[clusters])]

@@ -33,6 +33,7 @@ class CenterModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
     metric: str
     feature_axis: int | str | None
     nan_policy: str
+    max_iter: int
     verbose: bool
 
     def __sklearn_tags__(self) -> Any:
@@ -76,7 +77,9 @@ class CenterModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         """
         source = self._open_query(X)
         result = self._map_rows(source, fill_assignments, ASSIGNMENT_DTYPE)
-        labels, distances = (attach_coordinates(result[name].copy(), source.coordinates) for name in ("label", "distance"))
+        labels, distances = (
+            attach_coordinates(result[name].copy(), source.coordinates) for name in ("label", "distance")
+        )
         return labels, distances
 
     def transform(self, X: Any) -> Any:
@@ -89,7 +92,9 @@ class CenterModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         """
         source = self._open_query(X)
         is_narrow = source.dtype.kind == "f" and source.dtype.itemsize <= 4
-        return self._map_rows(source, fill_distances, np.float32 if is_narrow else np.float64, len(self.cluster_centers_))
+        return self._map_rows(
+            source, fill_distances, np.float32 if is_narrow else np.float64, len(self.cluster_centers_)
+        )
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return the negative weighted inertia of `X`, so that higher is better. `y` is ignored."""
@@ -125,7 +130,7 @@ class CenterModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         key = values.tobytes(), values.shape, self.metric, None if scale is None else scale.tobytes()
         cached_key, centers = self._cache.get("centers", (None, None))
         if key != cached_key:
-            centers = Centers(values.copy(), Metric(self.metric, None if scale is None else 1 / scale))
+            centers = Centers(values.copy(), Metric(self.metric, scale))
             self._cache["centers"] = key, centers
         return centers
 
@@ -144,7 +149,9 @@ class CenterModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
             raise ValueError(_describe_name_mismatch(tuple(expected), source.feature_names))
         if source.feature_count != (count := self.cluster_centers_.shape[1]):
             name = type(self).__name__
-            raise ValueError(f"X has {source.feature_count} features, but {name} is expecting {count} features as input.")
+            raise ValueError(
+                f"X has {source.feature_count} features, but {name} is expecting {count} features as input."
+            )
         return source
 
     @contextmanager
@@ -168,11 +175,13 @@ class CenterModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         if source.is_in_memory and isinstance(points, MemoryPoints):
             labels = row_map.apply(points)
         else:
-            labels = map_source(source, RowMap(fill_labels, centers.move_to(centers.values), np.int32), points.plan.omits_nan)
+            labels = map_source(
+                source, RowMap(fill_labels, centers.move_to(centers.values), np.int32), points.plan.omits_nan
+            )
         self._reset_cache()
         self.labels_ = attach_coordinates(labels, source.coordinates)
         self.cluster_centers_: np.ndarray = centers.values.copy()
-        self.scale_: np.ndarray | None = None if points.metric.scale is None else 1 / points.metric.scale
+        self.scale_: np.ndarray | None = points.metric.deviations
         self.cluster_sizes_, self.cluster_weights_ = statistics.sizes, statistics.weights.copy()
         self.inertia_, self.n_features_in_ = statistics.inertia, source.feature_count
         self.n_omitted_, self.n_partly_missing_ = statistics.omitted_count, statistics.partly_missing_count
@@ -192,16 +201,25 @@ def check_cluster_sizes(clustering: Clustering) -> None:
     sizes = clustering.statistics.sizes
     if sizes.sum() < len(sizes):
         omitted_count = clustering.statistics.omitted_count
-        raise ValueError(f"n_samples={sizes.sum()} (after omitting {omitted_count}) should be >= n_clusters={len(sizes)}.")
+        raise ValueError(
+            f"n_samples={sizes.sum()} (after omitting {omitted_count}) should be >= n_clusters={len(sizes)}."
+        )
     if not sizes.all():
-        message = f"Number of distinct clusters ({np.count_nonzero(sizes)}) found smaller than n_clusters ({len(sizes)})."
+        message = (
+            f"Number of distinct clusters ({np.count_nonzero(sizes)}) found smaller than n_clusters ({len(sizes)})."
+        )
         warnings.warn(f"{message} Possibly due to duplicate rows in X.", ConvergenceWarning, stacklevel=4)
 
 
 def _describe_name_mismatch(expected: tuple[str, ...], found: tuple[str, ...]) -> str:
     message = "The feature names should match those that were passed during fit.\n"
-    differences = {"unseen at fit time": set(found) - set(expected), "seen at fit time, yet now missing": set(expected) - set(found)}
+    differences = {
+        "unseen at fit time": set(found) - set(expected),
+        "seen at fit time, yet now missing": set(expected) - set(found),
+    }
     for title, names in differences.items():
         if names:
             message += f"Feature names {title}:\n" + "".join(f"- {name}\n" for name in sorted(names)[:10])
-    return message + ("" if any(differences.values()) else "Feature names must be in the same order as they were in fit.\n")
+    return message + (
+        "" if any(differences.values()) else "Feature names must be in the same order as they were in fit.\n"
+    )

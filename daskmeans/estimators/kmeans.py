@@ -162,11 +162,10 @@ class KMeans(CallbackSupportMixin, CenterModel):
         """Return the function that reports each pass over all rows to scikit-learn's callbacks."""
 
         def observe(clustering: Clustering) -> bool:
-            scale = clustering.centers.metric.scale
             attributes = {
                 "cluster_centers_": clustering.centers.values.copy(),
                 "inertia_": clustering.inertia,
-                "scale_": None if scale is None else 1 / scale,
+                "scale_": clustering.centers.metric.deviations,
                 "n_features_in_": source.feature_count,
                 "_cache": {},
             }

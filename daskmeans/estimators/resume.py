@@ -30,7 +30,9 @@ def _describe_job(estimator: Any, settings: Settings, points: Points) -> dict[st
         "the shape of X": [*points.plan.row_shape, points.feature_count],
         "the dtype of X": str(points.source.dtype),
         "the checksum of the chunk layout": zlib.crc32(repr(points.plan.offsets).encode()),
-        "the checksum of three rows and weights": zlib.crc32(b"".join(map(np.ndarray.tobytes, pack_row_set(probe).values()))),
+        "the checksum of three rows and weights": zlib.crc32(
+            b"".join(map(np.ndarray.tobytes, pack_row_set(probe).values()))
+        ),
     }
 
 
@@ -56,13 +58,17 @@ def open_checkpoint(estimator: Any, settings: Settings, points: Points) -> tuple
 
     def verify(checksum: int) -> None:
         if header["checksum"] not in (None, checksum):
-            raise ValueError(f"The checkpoint {path} is from other data: the values of X or sample_weight differ. {remedy}")
+            raise ValueError(
+                f"The checkpoint {path} is from other data: the values of X or sample_weight differ. {remedy}"
+            )
         header["checksum"] = checksum
 
     if filesystem.exists(name):
         header, arrays = read_archive(path, "checkpoint")
         saved = header["job"]
-        if differences := [f"{key} was {saved.get(key)!r} and is {job[key]!r}" for key in job if saved.get(key) != job[key]]:
+        if differences := [
+            f"{key} was {saved.get(key)!r} and is {job[key]!r}" for key in job if saved.get(key) != job[key]
+        ]:
             raise ValueError(f"The checkpoint {path} is from another fit: {'; '.join(differences)}. {remedy}")
         points.rows_read = header["rows_read"]
         logger.info("Resuming from %s after %.2f passes.", path, points.rows_read / points.row_count)

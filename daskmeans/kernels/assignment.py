@@ -70,7 +70,9 @@ def _list_rows(flags: Pointer, count: int, rows: Pointer) -> int:
 
 
 @subroutine
-def _apply_bounds(work: Workspace, count: int, cost_unit: float, bounds: Pointer, drifts: np.ndarray, unit_ratio: float) -> int:
+def _apply_bounds(
+    work: Workspace, count: int, cost_unit: float, bounds: Pointer, drifts: np.ndarray, unit_ratio: float
+) -> int:
     """Lower the bounds by the drifts, list the rows that each group must score, and count the active rows."""
     is_active = work.candidates
     for row in range(0, count, 8):
@@ -145,7 +147,14 @@ def _recheck_row(work: Workspace, row: int, group_count: int, centers: ExactCent
 
 @subroutine
 def _resolve_labels(
-    work: Workspace, row_count: int, active_count: int, group_count: int, centers: ExactCenters, packed: Filter, previous: Pointer, has_previous: bool
+    work: Workspace,
+    row_count: int,
+    active_count: int,
+    group_count: int,
+    centers: ExactCenters,
+    packed: Filter,
+    previous: Pointer,
+    has_previous: bool,
 ) -> None:
     """Write the nearest center of each active row to `candidates`, and its cost.
 
@@ -165,7 +174,9 @@ def _resolve_labels(
         for row in range(active_count):
             work.candidates[row] = slot_centers[work.candidates[row]]
     rows, costs = (work.listed_rows, work.candidate_costs) if has_previous else (work.active_rows, work.costs)
-    measure_rows(work.values, work.row_terms, rows, count if has_previous else active_count, centers, work.candidates, costs)
+    measure_rows(
+        work.values, work.row_terms, rows, count if has_previous else active_count, centers, work.candidates, costs
+    )
     for position in range(count):
         row = work.listed_rows[position]
         if _is_nearer(costs[row], work.candidates[row], work.costs[row], previous[row]):
@@ -293,7 +304,9 @@ def assign_rows(
             tile_labels[work.active_rows[position]] = work.candidates[work.active_rows[position]]
         for row in range(0 if has_previous else count):
             tile_labels[row] = work.candidates[row]
-        invalid_count += finish_tile(rows, values, start, count, work.costs, centers, weights, tile_labels, costs, totals)
+        invalid_count += finish_tile(
+            rows, values, start, count, work.costs, centers, weights, tile_labels, costs, totals
+        )
     simd.keep_alive(doubles, words)
     return invalid_count
 
@@ -321,18 +334,32 @@ def assign_children(
             compute_row_terms(values, count, width, row_terms)
         for row in range(0, count, 4):
             last = count - 1
-            a, b, c, d = tile_labels[row], tile_labels[min(row + 1, last)], tile_labels[min(row + 2, last)], tile_labels[min(row + 3, last)]
-            a, b, c, d = max(a, 0) * child_count, max(b, 0) * child_count, max(c, 0) * child_count, max(d, 0) * child_count
+            a, b, c, d = (
+                tile_labels[row],
+                tile_labels[min(row + 1, last)],
+                tile_labels[min(row + 2, last)],
+                tile_labels[min(row + 3, last)],
+            )
+            a, b, c, d = (
+                max(a, 0) * child_count,
+                max(b, 0) * child_count,
+                max(c, 0) * child_count,
+                max(d, 0) * child_count,
+            )
             best_labels = first_labels = simd.build_vector(a, b, c, d)
             best_costs, quad = simd.splat(math.inf, 4), (row, row + 1, row + 2, row + 3)
             for child in range(child_count):
                 children = a + child, b + child, c + child, d + child
                 child_costs = compute_four_costs(values, row_terms, quad, centers, children)
-                best_labels = simd.select_less(child_costs, best_costs, first_labels + simd.splat(child, 4), best_labels)
+                best_labels = simd.select_less(
+                    child_costs, best_costs, first_labels + simd.splat(child, 4), best_labels
+                )
                 best_costs = simd.select_less(child_costs, best_costs, child_costs, best_costs)
             simd.store(tile_costs, row, best_costs)
             for lane in range(min(4, count - row)):
                 tile_labels[row + lane] = simd.get_lane(best_labels, lane)
-        invalid_count += finish_tile(rows, values, start, count, tile_costs, centers, weights, tile_labels, costs, totals)
+        invalid_count += finish_tile(
+            rows, values, start, count, tile_costs, centers, weights, tile_labels, costs, totals
+        )
     simd.keep_alive(buffer)
     return invalid_count

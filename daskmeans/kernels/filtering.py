@@ -31,8 +31,6 @@ from daskmeans.kernels.rows import KL, Quad, get_four_rows
 from daskmeans.kernels.simd import LANES, Pointer, Vector
 
 PANEL_SIZE = 2 * LANES
-import os
-GS=int(os.environ.get('GS',1024))
 MAX_GROUP_SIZE = 256
 OFFSET_MASK = MAX_GROUP_SIZE - 1
 NO_KEY = 0x7F800000  # infinity
@@ -63,7 +61,7 @@ class Filter(NamedTuple):
 
 def choose_group_size(n_clusters: int, feature_count: int) -> int:
     """Return enough centers to amortize the reduction over lanes, and to give at most 64 groups where possible."""
-    size = min(max(GS // feature_count, -(-n_clusters // 64), 1), n_clusters, MAX_GROUP_SIZE)
+    size = min(max(512 // feature_count, -(-n_clusters // 64), 1), n_clusters, MAX_GROUP_SIZE)
     return -(-size // PANEL_SIZE) * PANEL_SIZE
 
 
@@ -187,7 +185,9 @@ def _splat_float(row: Pointer, step: int) -> Vector:
 
 @inline
 def _dequantize(dots: Vector, center_quanta: Vector, row_quantum: np.float32, biases: Vector) -> Vector:
-    return simd.multiply_add(simd.convert(dots, np.float32) * center_quanta, simd.splat(row_quantum, PANEL_SIZE), biases)
+    return simd.multiply_add(
+        simd.convert(dots, np.float32) * center_quanta, simd.splat(row_quantum, PANEL_SIZE), biases
+    )
 
 
 @inline

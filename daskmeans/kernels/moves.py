@@ -22,12 +22,16 @@ def choose_members(
 
 
 @kernel
-def find_partners(costs: np.ndarray, weights: np.ndarray, start: int, partners: np.ndarray, merge_costs: np.ndarray) -> None:
+def find_partners(
+    costs: np.ndarray, weights: np.ndarray, start: int, partners: np.ndarray, merge_costs: np.ndarray
+) -> None:
     """Write the cheapest merge of the clusters from `start`, given their `costs` to all centers."""
     for row in range(len(costs)):
         cluster = start + row
         partners[cluster], merge_costs[cluster] = cluster, math.inf
         for other in range(len(weights)):
-            cost = costs[row, other] * weights[cluster] * (weights[other] / (weights[cluster] + weights[other] + 1e-300))
+            cost = (
+                costs[row, other] * weights[cluster] * (weights[other] / (weights[cluster] + weights[other] + 1e-300))
+            )
             if cost < merge_costs[cluster] and other != cluster and weights[other] > 0:
                 partners[cluster], merge_costs[cluster] = other, cost

@@ -134,7 +134,9 @@ def pack_filter(centers: ExactCenters, feature_count: int, order: np.ndarray, gr
         lane = simd.advance(simd.get_pointer(panels), slot // PANEL_SIZE * step_count * PANEL_SIZE + slot % PANEL_SIZE)
         gradient = simd.advance(simd.get_pointer(gradients), center * width)
         for feature in range(0, width, 4):
-            weights = (simd.load(origin_gradient, feature, 4) - simd.load(gradient, feature, 4)) * simd.splat(multiplier, 4)
+            weights = (simd.load(origin_gradient, feature, 4) - simd.load(gradient, feature, 4)) * simd.splat(
+                multiplier, 4
+            )
             weights = weights if is_used else simd.splat(0.0, 4)
             if is_quantized:
                 simd.store(simd.cast_pointer(buffer, np.int16), 0, simd.round_to_int16(weights))

@@ -24,8 +24,6 @@ if CONVERTS_FLOAT16:
     _DTYPE_CODES[np.dtype("f2")] = _FLOAT16
 
 _CACHE_LINE_BYTES = 64
-import os
-T1=int(os.environ.get('T1',128));T2=int(os.environ.get('T2',256))
 
 
 class DenseRows(NamedTuple):
@@ -67,7 +65,7 @@ def round_up(value: int, multiple: int) -> int:
 @inline
 def choose_tile_rows(row_count: int, width: int) -> int:
     """Return a multiple of 16 rows. Narrow tiles stay in the L1 cache; wide ones amortize reading the centers."""
-    return min(round_up(row_count, 16), T1 if width <= 48 else T2, round_up(2**18 // width + 1, 16))
+    return min(round_up(row_count, 16), 128 if width <= 48 else 256, round_up(2**18 // width + 1, 16))
 
 
 @inline

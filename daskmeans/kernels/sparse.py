@@ -7,8 +7,14 @@ import numpy as np
 
 from daskmeans.kernels import simd
 from daskmeans.kernels.compilation import inline, kernel, subroutine
-from daskmeans.kernels.costs import COST_COLUMN, COUNT_COLUMN, SCALAR_COLUMN_COUNT, WEIGHT_COLUMN
-from daskmeans.kernels.costs import compute_row_terms, finish_cost
+from daskmeans.kernels.costs import (
+    COST_COLUMN,
+    COUNT_COLUMN,
+    SCALAR_COLUMN_COUNT,
+    WEIGHT_COLUMN,
+    compute_row_terms,
+    finish_cost,
+)
 from daskmeans.kernels.rows import COSINE, KL, round_up
 from daskmeans.kernels.simd import Pointer
 

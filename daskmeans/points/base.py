@@ -4,7 +4,6 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -16,7 +15,6 @@ from daskmeans.points.centers import Centers
 from daskmeans.points.metric import Metric
 from daskmeans.points.segment import Segment
 from daskmeans.points.statistics import Statistics
-
 
 NO_ROWS_MESSAGE = "X has no row to cluster: every row is omitted or has a sample_weight of zero."
 
@@ -55,7 +53,9 @@ class RowSet(NamedTuple):
 
 def concatenate_row_sets(row_sets: list[RowSet]) -> RowSet:
     """Return the rows of all sets, sorted by index."""
-    row_sets = sorted((each for each in row_sets if len(each.indices)), key=lambda each: each.indices[0]) or row_sets[:1]
+    row_sets = (
+        sorted((each for each in row_sets if len(each.indices)), key=lambda each: each.indices[0]) or row_sets[:1]
+    )
     indices, rows, weights = zip(*row_sets, strict=True)
     if isinstance(rows[0], np.ndarray):
         all_rows = np.concatenate(rows)
@@ -97,7 +97,9 @@ def _map_with_checksum(map_segment: Callable[[Segment, Any], Any], segment: Segm
     return map_segment(segment, argument), segment.get_checksum()
 
 
-def _merge_with_checksum(merge: Callable[[Any, Any], Any], left: tuple[Any, int], right: tuple[Any, int]) -> tuple[Any, int]:
+def _merge_with_checksum(
+    merge: Callable[[Any, Any], Any], left: tuple[Any, int], right: tuple[Any, int]
+) -> tuple[Any, int]:
     return merge(left[0], right[0]), left[1] + right[1]
 
 
@@ -153,8 +155,13 @@ class Points(ABC):
         if self.verify_checksum is None:
             result = self._reduce(reduction)
         else:
-            map_segment, merge = partial(_map_with_checksum, reduction.map_segment), partial(_merge_with_checksum, reduction.merge)
-            result, checksum = self._reduce(Reduction(reduction.name, map_segment, merge, reduction.argument, reduction.is_gathered))
+            map_segment, merge = (
+                partial(_map_with_checksum, reduction.map_segment),
+                partial(_merge_with_checksum, reduction.merge),
+            )
+            result, checksum = self._reduce(
+                Reduction(reduction.name, map_segment, merge, reduction.argument, reduction.is_gathered)
+            )
             self.verify_checksum(checksum)
         self.rows_read += self.row_count
         return result

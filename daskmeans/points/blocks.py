@@ -82,7 +82,9 @@ class BlockPlan:
     def locate_rows(self, indices: np.ndarray) -> dict[int, Region]:
         """Return, for each block that holds any of the rows at `indices`, the smallest region around them."""
         coordinates = np.unravel_index(indices, self.row_shape)
-        grid = [np.searchsorted(axis, values, "right") - 1 for axis, values in zip(self.offsets, coordinates, strict=True)]
+        grid = [
+            np.searchsorted(axis, values, "right") - 1 for axis, values in zip(self.offsets, coordinates, strict=True)
+        ]
         block_indices = np.ravel_multi_index(grid, self.grid_shape)
         regions = {}
         for index in np.unique(block_indices):
@@ -100,7 +102,9 @@ class BlockPlan:
         step = max(-(-row_count // segment_count), 1)
         spans = [range(start, min(start + step, row_count)) for start in range(0, row_count, step)]
         segments = (
-            Segment(_slice_rows(rows, span), vector[span.start : span.stop], origin, span, self.omits_nan, self.memo_bytes)
+            Segment(
+                _slice_rows(rows, span), vector[span.start : span.stop], origin, span, self.omits_nan, self.memo_bytes
+            )
             for span in spans
         )
         return Block(segments, row_count * (self.row_bytes + self.memo_bytes) + vector.nbytes)

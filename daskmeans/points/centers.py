@@ -96,7 +96,9 @@ class Centers:
     def _pack_sparse(self) -> SparseCenters:
         code, values = METRIC_CODES[self.metric.name], np.require(self._get_scaled_values(), None, "CW")
         scale = NO_VECTOR if self.metric.scale is None else self.metric.scale.copy()
-        return SparseCenters(code, scale, *transpose_centers(values, take_logarithms(values) if code == KL else values, code))
+        return SparseCenters(
+            code, scale, *transpose_centers(values, take_logarithms(values) if code == KL else values, code)
+        )
 
 
 def order_centers(values: np.ndarray, metric: Metric) -> np.ndarray:
@@ -111,6 +113,6 @@ def order_centers(values: np.ndarray, metric: Metric) -> np.ndarray:
         # Taking the outermost center's neighbors first leaves no distant stragglers for the last group.
         for start in range(0, len(values) - group_size, group_size):
             remaining = order[start:]
-            distances = (squares - 2 * np.einsum("ij,j->i", offsets, offsets[remaining[squares[remaining].argmax()]]))
+            distances = squares - 2 * np.einsum("ij,j->i", offsets, offsets[remaining[squares[remaining].argmax()]])
             order[start:] = remaining[distances[remaining].argpartition(group_size)]
     return order

@@ -52,7 +52,13 @@ class GraphPoints(Points):
     """Blocks that tasks read, or that come from Dask arrays. `persist` keeps them on the workers."""
 
     def __init__(
-        self, source: Source, weights: Source | None, plan: BlockPlan, metric: Metric, executor: Executor, center_bytes: int
+        self,
+        source: Source,
+        weights: Source | None,
+        plan: BlockPlan,
+        metric: Metric,
+        executor: Executor,
+        center_bytes: int,
     ) -> None:
         super().__init__(source, plan, metric, is_monitored=True)
         self.executor, self._has_large_results = executor, center_bytes > _LARGE_RESULT_BYTES
@@ -105,7 +111,10 @@ class GraphPoints(Points):
         loader = self._get_caching_loader()
         graph, keys = self._build_load_graph(loader)
         if self._cached_blocks:
-            graph = {key: Task(key, _merge_results, None, block) for key, block in zip(keys, self._cached_blocks, strict=True)}
+            graph = {
+                key: Task(key, _merge_results, None, block)
+                for key, block in zip(keys, self._cached_blocks, strict=True)
+            }
         row_counts = {key: self.plan.count_rows(index) for index, key in enumerate(keys)}
         blocks = dict(self.executor.compute(graph, keys, "read", row_counts))
         return MemoryPoints(self.source, loader.plan, self.metric, [blocks[key] for key in keys])
@@ -148,6 +157,8 @@ class GraphPoints(Points):
         name, fan_in, level = _make_name("merge"), 2 if self._has_large_results else 16, 0
         while len(keys) > 1:
             groups = {(name, level, index): group for index, group in enumerate(batched(keys, fan_in, strict=False))}
-            graph.update({key: Task(key, _merge_results, reduction.merge, *map(TaskRef, group)) for key, group in groups.items()})
+            graph.update(
+                {key: Task(key, _merge_results, reduction.merge, *map(TaskRef, group)) for key, group in groups.items()}
+            )
             keys, level = list(groups), level + 1
         return keys[0]

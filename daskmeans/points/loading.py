@@ -37,4 +37,6 @@ class BlockLoader:
     def load_region(self, region: Region, rows: Any = None, weights: Any = None) -> Block:
         """Return the block of `region`. `rows` and `weights` are the computed blocks of Dask arrays."""
         rows = flatten_block(rows) if self.rows is None else read_region(self.rows, region)
-        return self.plan.build_block(region, rows, weights if self.weights is None else read_region(self.weights, region))
+        return self.plan.build_block(
+            region, rows, weights if self.weights is None else read_region(self.weights, region)
+        )

@@ -22,7 +22,9 @@ from daskmeans.progress import track_pass
 class MemoryPoints(Points):
     """Blocks that this process holds. A pass costs about 50 microseconds beyond its kernels."""
 
-    def __init__(self, source: Source, plan: BlockPlan, metric: Metric, blocks: list[Block], is_monitored: bool = False):
+    def __init__(
+        self, source: Source, plan: BlockPlan, metric: Metric, blocks: list[Block], is_monitored: bool = False
+    ):
         super().__init__(source, plan, metric, is_monitored)
         self.blocks = blocks
 
@@ -45,8 +47,10 @@ class MemoryPoints(Points):
         results = map_threads(lambda segment: reduction.map_segment(segment, reduction.argument), segments)
         if self.is_monitored and regions is None:
             results = _track_results(results, map(len, segments), reduction.name, self.row_count)
-        block_results = [reduce_tree(results, reduction.merge)] if len(blocks) == 1 else (
-            reduce_tree(islice(results, len(block)), reduction.merge) for block in blocks
+        block_results = (
+            [reduce_tree(results, reduction.merge)]
+            if len(blocks) == 1
+            else (reduce_tree(islice(results, len(block)), reduction.merge) for block in blocks)
         )
         result = reduce_tree(block_results, reduction.merge)
         next(results, None)  # ends the progress report
@@ -75,7 +79,9 @@ class MemoryPoints(Points):
     def _list_segments(self) -> list[Segment]:
         return [segment for block in self.blocks for segment in block]
 
-    def map_rows(self, fill: Callable[[Segment, Any, np.ndarray], None], argument: Any, dtype: Any, *width: int) -> np.ndarray:
+    def map_rows(
+        self, fill: Callable[[Segment, Any, np.ndarray], None], argument: Any, dtype: Any, *width: int
+    ) -> np.ndarray:
         """Return one value, or `width` values, per row. ``fill(segment, argument, output)`` writes a segment's."""
         output = np.empty((self.row_count, *width), dtype)
 
@@ -128,7 +134,9 @@ class StreamedPoints(Points):
         return results
 
 
-def _track_results[Result](results: Iterator[Result], row_counts: Iterator[int], name: str, total: int) -> Iterator[Result]:
+def _track_results[Result](
+    results: Iterator[Result], row_counts: Iterator[int], name: str, total: int
+) -> Iterator[Result]:
     with track_pass(name, total) as advance:
         for result, row_count in zip(results, row_counts, strict=True):
             advance(row_count)

@@ -1,6 +1,7 @@
 """What the algorithms need to know about a metric, beyond the costs that the kernels compute."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -15,10 +16,14 @@ _KL_ABSOLUTE_FLOOR = 1e-100
 
 @dataclass(frozen=True, eq=False)
 class Metric:
-    """A metric by name. `scale` multiplies each feature before Euclidean distances are taken."""
+    """A metric by name. Each feature is divided by its entry of `deviations` before distances are taken."""
 
     name: str = "euclidean"
-    scale: np.ndarray | None = None
+    deviations: np.ndarray | None = None
+
+    @cached_property
+    def scale(self) -> np.ndarray | None:
+        return None if self.deviations is None else 1 / self.deviations
 
     def project(self, means: np.ndarray) -> np.ndarray:
         """Return the best valid center for each row of `means`."""
@@ -27,7 +32,9 @@ class Metric:
             # Every direction is equally good for rows that cancel.
             return np.divide(means, norms, out=np.full_like(means, means.shape[1] ** -0.5), where=norms > 0)
         if self.name == "kl":
-            return np.maximum(means, _KL_RELATIVE_FLOOR * np.abs(means).mean(axis=1, keepdims=True) + _KL_ABSOLUTE_FLOOR)
+            return np.maximum(
+                means, _KL_RELATIVE_FLOOR * np.abs(means).mean(axis=1, keepdims=True) + _KL_ABSOLUTE_FLOOR
+            )
         return means
 
     def compute_gains(self, means: np.ndarray, centers: np.ndarray, new_centers: np.ndarray) -> np.ndarray:

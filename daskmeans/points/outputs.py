@@ -46,7 +46,9 @@ class RowMap:
     width: tuple[int, ...] = ()
 
     def apply(self, points: MemoryPoints) -> np.ndarray:
-        return points.map_rows(self.fill, self.centers, self.dtype, *self.width).reshape(*points.plan.row_shape, *self.width)
+        return points.map_rows(self.fill, self.centers, self.dtype, *self.width).reshape(
+            *points.plan.row_shape, *self.width
+        )
 
 
 def map_source(source: Source, row_map: RowMap, omits_nan: bool) -> Any:

@@ -56,7 +56,17 @@ class Segment:
     bounds of at most `memo_bytes` per row; 0 keeps nothing.
     """
 
-    __slots__ = ("_checksum", "_memos", "memo_bytes", "omits_nan", "origin", "positions", "rows", "weights", "weightless_rows")
+    __slots__ = (
+        "_checksum",
+        "_memos",
+        "memo_bytes",
+        "omits_nan",
+        "origin",
+        "positions",
+        "rows",
+        "weightless_rows",
+        "weights",
+    )
 
     def __init__(
         self,
@@ -144,7 +154,13 @@ class Segment:
         return assignment
 
     def assign_children(
-        self, labels: np.ndarray, centers: Centers, child_count: int, *, with_costs: bool = False, with_totals: bool = False
+        self,
+        labels: np.ndarray,
+        centers: Centers,
+        child_count: int,
+        *,
+        with_costs: bool = False,
+        with_totals: bool = False,
     ) -> Assignment:
         """Assign each row with label p to the nearest of the `child_count` centers from ``p * child_count``."""
         labels, (costs, totals) = labels.copy(), self._allocate(centers, with_costs, with_totals)
@@ -153,7 +169,9 @@ class Segment:
             invalid_count = assign_sparse_rows(rows, self.weights, packed, child_count, labels, costs, totals)
         else:
             values, exact = load_dense(self.rows), centers.get_exact()
-            invalid_count = assign_children(describe_rows(values), self.weights, exact, child_count, labels, costs, totals)
+            invalid_count = assign_children(
+                describe_rows(values), self.weights, exact, child_count, labels, costs, totals
+            )
         return self._finish(centers, labels, costs, totals, invalid_count)
 
     def compute_all_costs(self, centers: Centers, takes_root: bool, output: np.ndarray) -> None:
@@ -168,7 +186,9 @@ class Segment:
 
     def _allocate(self, centers: Centers, with_costs: bool, with_totals: bool) -> tuple[np.ndarray, np.ndarray]:
         width = -(-self.rows.shape[1] // 4) * 4 + SCALAR_COLUMN_COUNT
-        return np.empty(len(self)) if with_costs else NO_VECTOR, np.zeros((len(centers), width)) if with_totals else NO_MATRIX
+        return np.empty(len(self)) if with_costs else NO_VECTOR, np.zeros(
+            (len(centers), width)
+        ) if with_totals else NO_MATRIX
 
     def _assign_dense(
         self, centers: Centers, memo: _Memo | None, costs: np.ndarray, totals: np.ndarray
@@ -197,7 +217,9 @@ class Segment:
         if invalid_count:
             selection = np.flatnonzero(labels < 0)
             rows, indices = self.rows[selection], self.get_indices(selection)
-            partly_missing_count = check_invalid_rows(rows, indices, self.origin.row_shape, centers.metric, self.omits_nan)
+            partly_missing_count = check_invalid_rows(
+                rows, indices, self.origin.row_shape, centers.metric, self.omits_nan
+            )
         if len(self.weightless_rows) and len(used := self.weightless_rows[labels[self.weightless_rows] >= 0]):
             raise ValueError(f"sample_weight contains NaN or a missing value at row {self.get_indices(used)[0]}.")
         return Assignment(labels, costs, Statistics(totals, self.is_sparse, invalid_count, partly_missing_count))

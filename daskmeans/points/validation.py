@@ -21,7 +21,9 @@ def _test_any(rows: Rows, predicate: Callable[[np.ndarray], np.ndarray]) -> np.n
     return np.diff(np.concatenate([[0], np.cumsum(predicate(rows.data))])[rows.indptr]) > 0
 
 
-def check_invalid_rows(rows: Rows, indices: np.ndarray, row_shape: tuple[int, ...], metric: Metric, omits_nan: bool) -> int:
+def check_invalid_rows(
+    rows: Rows, indices: np.ndarray, row_shape: tuple[int, ...], metric: Metric, omits_nan: bool
+) -> int:
     """Raise for the first of the `rows`, which have no finite cost, that may not be omitted.
 
     Returns the count of partly missing rows.
