@@ -39,7 +39,7 @@ def read_columns(url):
         if url.endswith(".nc"):
             with netCDF4.Dataset("output.nc", memory=file.read()) as root:
                 return {name: np.asarray(variable[...]) for name, variable in root.variables.items()}
-        frame = pd.read_parquet(file) if url.endswith(".parquet") else pd.read_csv(file, float_precision="round_trip")
+        frame = pd.read_parquet(file) if url.endswith(".parquet") else pd.read_csv(file)
         return {name: column.to_numpy() for name, column in frame.items()}
 
 
@@ -137,7 +137,7 @@ def test_columns_share_one_pass(tmp_path, suffix, identifiers):
 
 
 def test_batches_are_bounded(small_batches):
-    batches = list(blocks.iterate_batches([da.zeros(1000, chunks=10, dtype=np.int32)]))
+    batches = list(blocks.iterate_batches(Output.from_labels(da.zeros(1000, chunks=10, dtype=np.int32))))
     sizes = [sum(columns[0].nbytes for _, columns in batch) for batch in batches]
     assert sum(sizes) == 4000
     assert max(sizes) <= blocks.BATCH_BYTES

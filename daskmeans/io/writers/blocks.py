@@ -8,15 +8,14 @@ from typing import Any
 import dask.array as da
 import numpy as np
 from dask.array.core import normalize_chunks, slices_from_chunks
-from dask.base import get_scheduler
-from dask.core import flatten, get_dependencies
-from dask.highlevelgraph import HighLevelGraph
 
 from daskmeans.io.source import Region
-from daskmeans.io.writers.output import LABEL_FILL_VALUE, TEXT_KINDS
+from daskmeans.io.writers.computing import BlockGraph
+from daskmeans.io.writers.output import LABEL_FILL_VALUE, TEXT_KINDS, Output, count_omitted
+from daskmeans.progress import track_pass
 
-# The client holds one batch, or one block if that is larger. A batch holds 16 million labels.
-BATCH_BYTES = 64 * 2**20
+# The client holds one batch, or one block if that is larger. A batch holds 8 million labels.
+BATCH_BYTES = 32 * 2**20
 BATCH_BLOCKS = 2048
 TEXT_ITEM_BYTES = 100  # An estimate for a Python string and its pointer.
 
@@ -58,19 +57,20 @@ def convert_block(block: Any) -> np.ndarray:
     return np.array([format_text(value) for value in block.flat], dtype=object).reshape(block.shape)
 
 
-def select_subgraph(graph: dict[Any, Any], keys: list[Any]) -> dict[Any, Any]:
-    """Return the tasks that `keys` need, in time proportional to their number."""
-    subgraph = {}
-    pending = list(keys)
-    while pending:
-        if (key := pending.pop()) not in subgraph:
-            subgraph[key] = graph[key]
-            pending.extend(get_dependencies(graph, key))
-    return subgraph
+def get_block_sizes(array: da.Array) -> list[int]:
+    """Return the number of values in each block, in C order."""
+    return [math.prod(shape) for shape in itertools.product(*array.chunks)]
 
 
-def iterate_batches(columns: Sequence[Any]) -> Iterator[list[Block]]:
-    """Yield the non-empty blocks of aligned columns in C order. Each batch runs in parallel on the active scheduler."""
+def iterate_batches(output: Output) -> Iterator[list[Block]]:
+    """Yield the non-empty blocks of an aligned output in C order. The blocks of a batch are computed in parallel."""
+    for batch in compute_batches(list(output.columns.values())):
+        if output.omitted_counts is not None:
+            output.omitted_counts.extend(count_omitted(blocks[0]) for _, blocks in batch)
+        yield batch
+
+
+def compute_batches(columns: Sequence[Any]) -> Iterator[list[Block]]:
     item_bytes = sum(get_item_bytes(column.dtype) for column in columns)
     if columns[0].size == 0:
         return
@@ -81,22 +81,16 @@ def iterate_batches(columns: Sequence[Any]) -> Iterator[list[Block]]:
             yield [(region, [column[region] for column in columns])]
         return
 
-    # Optimize the columns together, so that they share the tasks that read the input.
-    column_keys = [list(flatten(column.__dask_keys__())) for column in columns]
-    graph = dict(da.optimize(HighLevelGraph.merge(*(column.dask for column in columns)), column_keys))
-    compute = get_scheduler(collections=columns)
-    assert compute is not None
-    regions = slices_from_chunks(columns[0].chunks)
-    sizes = [math.prod(shape) * item_bytes for shape in itertools.product(*columns[0].chunks)]
-    indices = [index for index, size in enumerate(sizes) if size]
-    for batch in itertools.batched(indices, min(BATCH_BLOCKS, max(1, BATCH_BYTES // max(sizes))), strict=False):
-        keys = [[keys[index] for keys in column_keys] for index in batch]
-        results = compute(select_subgraph(graph, list(flatten(keys))), keys)
-        yield [(regions[index], list(values)) for index, values in zip(batch, results, strict=True)]
+    graph, regions, sizes = BlockGraph(columns), slices_from_chunks(columns[0].chunks), get_block_sizes(columns[0])
+    batch_size = min(BATCH_BLOCKS, max(1, BATCH_BYTES // (max(sizes) * item_bytes)))
+    with track_pass("write", sum(sizes)) as advance:
+        for batch in itertools.batched((index for index, size in enumerate(sizes) if size), batch_size, strict=False):
+            blocks = graph.compute_blocks(batch, lambda index: advance(sizes[index]))
+            yield [(regions[index], list(values)) for index, values in zip(batch, blocks, strict=True)]
 
 
-def store_blocks(columns: Sequence[Any], targets: Sequence[Any]) -> None:
+def store_blocks(output: Output, targets: Sequence[Any]) -> None:
     """Assign each column to its target, an array that supports slicing, from this process."""
-    for region, blocks in itertools.chain.from_iterable(iterate_batches(columns)):
+    for region, blocks in itertools.chain.from_iterable(iterate_batches(output)):
         for target, block in zip(targets, blocks, strict=True):
             target[region] = convert_block(block)

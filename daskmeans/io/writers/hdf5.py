@@ -93,6 +93,6 @@ def write_output(output: Output, destination: Destination) -> None:
             create_datasets(staging, layout)
         with h5py.File(staging, "r+") as file:
             group = file[layout.group or "/"]
-            store_blocks(list(output.columns.values()), [group[name] for name in layout.results])
+            store_blocks(output, [group[name] for name in layout.results])
         if layout.keeps_container and destination.get_version() != version:
             raise OSError(f"Cannot write {destination}: another program changed the file during the write.")

@@ -46,4 +46,4 @@ def write_output(output: Output, destination: Destination) -> None:
     with open_atomic(destination.url) as file:
         header = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
-        store_blocks([output.primary], [FileArray(file, file.tell(), shape, dtype)])
+        store_blocks(output, [FileArray(file, file.tell(), shape, dtype)])

@@ -25,12 +25,15 @@ class Output:
         Names along the second axis of a single 2-D array.
     attributes
         Attributes of the primary array, for the formats that have attributes.
+    omitted_counts
+        If a list, writing appends the number of -1 labels in each block, which saves a pass to count them.
     """
 
     columns: dict[str, Any]
     coordinates: Coordinates | None = None
     feature_names: tuple[str, ...] | None = None
     attributes: dict[str, Any] = field(default_factory=dict)
+    omitted_counts: list[int] | None = None
 
     @classmethod
     def from_labels(cls, labels: Any, distances: Any = None, identifiers: tuple[str, Any] | None = None) -> Self:
@@ -39,7 +42,7 @@ class Output:
         if identifiers is not None:
             name, values = identifiers
             columns[f"source_{name}" if name in columns else name] = values
-        return cls(columns, get_coordinates(labels))
+        return cls(columns, get_coordinates(labels), omitted_counts=[])
 
     @classmethod
     def from_centers(cls, centers: np.ndarray, feature_names: Sequence[str] | None) -> Self:
@@ -75,6 +78,10 @@ class Output:
         if name in names[1:]:
             raise ValueError(f"The output has two columns named {name!r}. Choose another array name.")
         return dict(zip(names, self.columns.values(), strict=True))
+
+
+def count_omitted(labels: np.ndarray) -> int:
+    return int(np.count_nonzero(labels == LABEL_FILL_VALUE))
 
 
 def resolve_chunks(array: Any) -> Any:

@@ -1,10 +1,11 @@
 """The rows and column names of an output in a tabular format."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from daskmeans.io.writers.blocks import iterate_batches
+from daskmeans.io.writers.blocks import BATCH_BYTES, iterate_batches
 from daskmeans.io.writers.destination import Destination
 from daskmeans.io.writers.output import Output
 
@@ -32,10 +33,12 @@ def get_schema(output: Output, destination: Destination) -> list[tuple[str, np.d
 
 def iterate_table(output: Output) -> Iterator[list[np.ndarray]]:
     """Yield consecutive row ranges, each as a list of 1-D columns that may be masked."""
-    columns = list(output.columns.values())
     is_matrix = len(output.shape) == 2
     if is_matrix and output.is_lazy and output.primary.numblocks[1] > 1:
-        columns = [output.primary.rechunk({0: "auto", 1: -1}, block_size_limit=2**24, method="tasks")]
-    for batch in iterate_batches(columns):
-        merged: list[np.ndarray] = [np.ma.concatenate(parts) for parts in zip(*(blocks for _, blocks in batch), strict=True)]
+        rows = output.primary.rechunk({0: "auto", 1: -1}, block_size_limit=BATCH_BYTES // 4, method="tasks")
+        output = replace(output, columns=dict.fromkeys(output.columns, rows))
+    for batch in iterate_batches(output):
+        merged: list[np.ndarray] = [
+            np.ma.concatenate(parts) for parts in zip(*(blocks for _, blocks in batch), strict=True)
+        ]
         yield list(merged[0].T) if is_matrix else merged

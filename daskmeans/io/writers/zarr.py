@@ -3,22 +3,22 @@
 import base64
 import posixpath
 import struct
+import uuid
 import warnings
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
-import dask
-import dask.array as da
 import numpy as np
 import zarr
-from dask.system import CPU_COUNT
 
 from daskmeans.io.labeled import Variable
-from daskmeans.io.writers.blocks import convert_block, get_item_bytes, is_text, store_blocks
+from daskmeans.io.writers.blocks import convert_block, get_block_sizes, get_item_bytes, is_text, store_blocks
+from daskmeans.io.writers.computing import BlockGraph
 from daskmeans.io.writers.destination import Destination
 from daskmeans.io.writers.layout import Layout, plan_layout
-from daskmeans.io.writers.output import Output
+from daskmeans.io.writers.output import Output, count_omitted
 from daskmeans.io.writers.stores import METADATA_NAMES, publish_node, stage_store
+from daskmeans.progress import track_pass
 
 CHUNK_BYTES = 4 * 2**20
 
@@ -56,10 +56,10 @@ def check_output(output: Output, destination: Destination) -> None:
                 raise FileExistsError(f"Cannot write {destination}: {path} exists and is not a Zarr array.")
 
 
-def choose_chunks(values: Any) -> tuple[int, ...]:
+def choose_chunks(values: Any, item_bytes: int) -> tuple[int, ...]:
     """Return a chunk shape of at most CHUNK_BYTES that follows the blocks of `values`."""
     chunks = [max(1, int(size)) for size in getattr(values, "chunksize", values.shape)]
-    limit = max(1, CHUNK_BYTES // get_item_bytes(values.dtype))
+    limit = max(1, CHUNK_BYTES // item_bytes)
     while np.prod(chunks, dtype=float) > limit:
         axis = int(np.argmax(chunks))
         chunks[axis] = -(-chunks[axis] // 2)
@@ -68,7 +68,7 @@ def choose_chunks(values: Any) -> tuple[int, ...]:
     return tuple(chunks)
 
 
-def create_array(url: str, variable: Variable, zarr_format: Any) -> zarr.Array:
+def create_array(url: str, variable: Variable, item_bytes: int, zarr_format: Any) -> zarr.Array:
     """Create an array with xarray's encoding of dimension names and ``_FillValue``."""
     dimensions, values, attributes = variable
     attributes = {
@@ -85,7 +85,7 @@ def create_array(url: str, variable: Variable, zarr_format: Any) -> zarr.Array:
         url,
         shape=tuple(map(int, values.shape)),
         dtype=str if is_text(values.dtype) else values.dtype,
-        chunks=choose_chunks(values),
+        chunks=choose_chunks(values, item_bytes),
         fill_value=fill_value,
         attributes=attributes,
         dimension_names=dimensions if dimensions and zarr_format == 3 else None,
@@ -94,21 +94,26 @@ def create_array(url: str, variable: Variable, zarr_format: Any) -> zarr.Array:
     )
 
 
+def store_chunk(array: zarr.Array, block: np.ndarray, block_id: tuple[int, ...]) -> int:
+    array.blocks[block_id] = block
+    return count_omitted(block)
+
+
 def store_results(output: Output, arrays: list[Any], destination: Destination) -> None:
-    columns = list(output.columns.values())
     if not output.is_lazy or not output.primary.size:
-        store_blocks(columns, arrays)
+        store_blocks(output, arrays)
         return
     # Each block is one whole chunk, so no two tasks write the same object.
-    blocks = [
-        values.map_blocks(convert_block, meta=convert_block(np.empty((0,) * values.ndim, values.dtype))).rechunk(
-            array.chunks, method="tasks"
-        )
-        for values, array in zip(columns, arrays, strict=True)
-    ]
-    # Leaving the pool waits for running tasks, so that none writes after the clean-up. A cluster ignores the pool.
-    with ThreadPoolExecutor(dask.config.get("num_workers", None) or CPU_COUNT) as pool:
-        da.store(blocks, arrays, lock=False, pool=pool)
+    stored = []
+    for values, array in zip(output.columns.values(), arrays, strict=True):
+        meta = convert_block(np.empty((0,) * values.ndim, values.dtype))
+        chunks = values.map_blocks(convert_block, meta=meta).rechunk(array.chunks, method="tasks")
+        stored.append(chunks.map_blocks(partial(store_chunk, array), meta=meta, name=f"write-{uuid.uuid4().hex}"))
+    sizes = get_block_sizes(stored[0])
+    with track_pass("write", sum(sizes)) as advance:
+        counts = BlockGraph(stored).compute_blocks(range(len(sizes)), lambda index: advance(sizes[index]))
+    if output.omitted_counts is not None:
+        output.omitted_counts.extend(count for count, *_ in counts)
     destination.filesystem.invalidate_cache()
     if any(array.nchunks_initialized != array.nchunks for array in arrays):
         raise OSError(
@@ -137,6 +142,7 @@ def write_output(output: Output, destination: Destination) -> None:
     layout = plan_layout(root, output, destination)
     zarr_format = root.metadata.zarr_format if layout.keeps_container else 3
     is_root_array = not (destination.name or layout.keeps_container or output.coordinates or len(layout.results) > 1)
+    item_bytes = max(get_item_bytes(values.dtype) for values in output.columns.values())  # One grid for all columns.
     with stage_store(destination) as staging:
         arrays = {}
         for name, variable in layout.variables.items():
@@ -144,7 +150,7 @@ def write_output(output: Output, destination: Destination) -> None:
                 path, variable = staging, variable._replace(dimensions=())
             else:
                 path = posixpath.join(staging, layout.group, name)
-            arrays[name] = create_array(destination.make_url(path), variable, zarr_format)
+            arrays[name] = create_array(destination.make_url(path), variable, item_bytes, zarr_format)
         for name, variable in layout.coordinates.items():
             arrays[name][...] = convert_block(variable.values)
         store_results(output, [arrays[name] for name in layout.results], destination)
