@@ -31,7 +31,8 @@ class BlockGraph:
                 report_block(index_by_key.pop(key))
 
         get: Any = get_scheduler(cls=da.Array)
-        if not hasattr(client := getattr(get, "__self__", None), "gather"):
+        client: Any = getattr(get, "__self__", None)
+        if not hasattr(client, "gather"):
             # Leaving the pool waits for running tasks, so that none writes after an error's clean-up.
             with ThreadPoolExecutor(dask.config.get("num_workers", None) or CPU_COUNT) as pool:
                 return get(

@@ -1,0 +1,24 @@
+"""The ``daskmeans`` command. Its modules import NumPy and Dask inside functions, so that ``--help`` is quick."""
+
+import typer
+
+from daskmeans.cli.commands import add_command
+from daskmeans.cli.fit import run_fit
+from daskmeans.cli.info import run_info
+from daskmeans.cli.predict import run_predict
+
+application = typer.Typer(
+    help="Fast k-means for data larger than RAM.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+add_command(application, "fit", run_fit)
+add_command(application, "predict", run_predict)
+add_command(application, "info", run_info)
+
+
+def main() -> None:
+    application(prog_name="daskmeans")

@@ -1,0 +1,65 @@
+"""Terminal output, in which paths and column names are never markup or control sequences."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+LISTED_NAME_LIMIT = 30
+
+
+def escape_text(text: str) -> str:
+    """Replace control characters by their Python escapes."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def print_notice(message: str) -> None:
+    print("\n".join(map(escape_text, message.strip().split("\n"))), file=sys.stderr, flush=True)
+
+
+def format_value(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:.6g}" if isinstance(value, float) else escape_text(str(value))
+
+
+def format_names(names: Sequence[str]) -> str:
+    remainder = len(names) - LISTED_NAME_LIMIT
+    return ", ".join(names[:LISTED_NAME_LIMIT]) + (f" and {remainder:,} more" if remainder > 0 else "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Printer:
+    """Prints results for people, and with ``--json`` one object for programs, which then has stdout to itself."""
+
+    json: Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout, and all else on stderr.")] = (
+        False
+    )
+
+    def print_fields(self, fields: Mapping[str, Any]) -> None:
+        """Print a line for each value that is not None or empty."""
+        for name, value in fields.items():
+            if value not in (None, ""):
+                self._print_line(f"{name + ':':<18}{format_value(value)}")
+
+    def print_table(self, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+        from rich.cells import cell_len
+
+        lines = [list(map(format_value, row)) for row in (header, *rows)]
+        widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+        for line in lines:
+            self._print_line(
+                "  ".join(" " * (width - cell_len(cell)) + cell for cell, width in zip(line, widths, strict=True))
+            )
+
+    def print_json(self, result: Mapping[str, Any]) -> None:
+        if self.json:
+            print(json.dumps(result, default=lambda value: value.tolist()))
+
+    def _print_line(self, line: str) -> None:
+        print(line, file=sys.stderr if self.json else sys.stdout, flush=True)
