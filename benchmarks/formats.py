@@ -87,9 +87,8 @@ def read_hdf5_files(pattern: Path, worker_index: int) -> None:
 
 
 def read_npy(path: Path, worker_index: int) -> None:
-    array = np.load(path, mmap_mode="r")
-    for rows in list_row_ranges(len(array), worker_index):
-        np.array(array[rows])
+    for rows in list_row_ranges(len(np.load(path, mmap_mode="r")), worker_index):
+        np.array(np.load(path, mmap_mode="r")[rows])
 
 
 def build_table(values: np.ndarray) -> pa.Table:

@@ -287,12 +287,12 @@ def test_absent_zarr_chunks_are_data_and_are_reported(tmp_path):
         read_blocks(source)
 
 
-@pytest.mark.parametrize("layout", ["zstd", "uncompressed", "blosc", "gzip", "sharded"])
+@pytest.mark.parametrize("layout", ["zstd", "uncompressed", "blosc", "gzip", "sharded", "v2 zlib big-endian"])
 def test_corrupt_zarr_chunk_is_named(small_blocks, tmp_path, layout):
     write_zarr(tmp_path / "x.zarr", make_values((256, 4)), **ZARR_LAYOUTS[layout])
-    chunk = tmp_path / "x.zarr/c/2/0"
+    chunk = tmp_path / "x.zarr" / ("2.0" if layout.startswith("v2") else "c/2/0")
     chunk.write_bytes(chunk.read_bytes()[:-20])
-    with pytest.raises(ValueError, match=r"(chunk c/2/0|chunks at \[\d+:\d+, 0:4\]) of .*x\.zarr"):
+    with pytest.raises(ValueError, match=r"(chunk (c/2/0|2\.0)|chunks at \[\d+:\d+, 0:4\]) of .*x\.zarr"):
         read_blocks(open_source(tmp_path / "x.zarr"))
 
 
@@ -464,3 +464,10 @@ def test_zarr_over_http(tmp_path):
 def test_column_subset_does_not_enlarge_reads(tmp_path):
     zarr.create_array(tmp_path / "x.zarr", shape=(1_000_000, 1024), chunks=(1024, 1024), dtype="f4")
     assert max(open_source(tmp_path / "x.zarr", columns=[0, 1023]).row_chunks[0]) == 4096
+
+
+def test_gzip_chunks_that_span_several_pieces(tmp_path):
+    values = make_values((40_000, 4))
+    values[10_000:30_000] = 0
+    write_hdf5(tmp_path / "a.h5", values, chunks=(25_000, 4), compression="gzip")
+    assert_rows_equal(open_source(tmp_path / "a.h5"), values)

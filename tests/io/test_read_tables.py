@@ -200,3 +200,9 @@ def test_object_columns_of_numbers_are_features():
     assert_rows_equal(open_source(frame), np.array([[1.5], [2]]))
     with pytest.raises(TypeError, match="lists of names; got columns='a'"):
         open_source(frame, columns="a")
+
+
+def test_columns_longer_than_a_transposition_tile(tmp_path):
+    values = make_values((10_000, 64))
+    pd.DataFrame(values).rename(columns="c{}".format).to_parquet(tmp_path / "a.parquet")
+    assert_rows_equal(open_source(tmp_path / "a.parquet"), values)

@@ -17,6 +17,8 @@ type Decompressor = Callable[[Any, np.ndarray], None]
 
 _ZSTD, _BLOSC = Zstd(), Blosc()
 _ZSTD_HEADER_BYTES, _BLOSC_HEADER_BYTES = 18, 16
+# zlib allocates its output. Dask workers return freed memory above 64 KiB, so larger pieces fault on every page.
+_ZLIB_PIECE_BYTES = 24 * 2**10
 
 
 def iterate_chunks(
@@ -44,7 +46,17 @@ def copy_bytes(data: Any, out: np.ndarray) -> None:
 
 
 def decompress_zlib(data: Any, out: np.ndarray) -> None:
-    copy_bytes(zlib.decompress(data, bufsize=len(out)), out)
+    decompressor, source, target, length = zlib.decompressobj(), memoryview(data), out.data, 0
+    for start in range(0, len(source), _ZLIB_PIECE_BYTES):
+        # The limit exceeds the remaining space by one byte, to detect a chunk that is too long.
+        piece = decompressor.decompress(source[start : start + _ZLIB_PIECE_BYTES], len(out) - length + 1)
+        if length + len(piece) > len(out):
+            raise ValueError(f"the chunk holds more than the expected {len(out)} bytes")
+        target[length : length + len(piece)] = piece
+        length += len(piece)
+    if not decompressor.eof:
+        raise ValueError("the chunk is truncated")
+    check_decoded_length(length, len(out))
 
 
 def decompress_zstd(data: Any, out: np.ndarray) -> None:

@@ -91,13 +91,12 @@ class Hdf5Array(StoredArray):
                 if not self.is_direct:
                     is_text = h5py.check_string_dtype(dataset.dtype) is not None
                     return np.asarray((dataset.asstr("utf-8") if is_text else dataset)[selection], self.dtype)
-                chunk_shape, read_chunk = dataset.chunks, dataset.id.read_direct_chunk
-                chunks = []
-                for index, overlap, destination in chunked.iterate_chunks(chunk_shape, selection):
-                    offset = tuple(map(operator.mul, index, chunk_shape, strict=True))
-                    chunks.append((offset, read_chunk(offset), overlap, destination))
+                chunk_shape = dataset.chunks
+                overlaps = list(chunked.iterate_chunks(chunk_shape, selection))
+                offsets = [tuple(map(operator.mul, index, chunk_shape, strict=True)) for index, *_ in overlaps]
+                chunks = _read_encoded_chunks(dataset, offsets)
         out = np.empty(get_selection_shape(selection), self.dtype)
-        for offset, (skip_mask, data), overlap, destination in chunks:
+        for offset, (skip_mask, data), (_, overlap, destination) in zip(offsets, chunks, overlaps, strict=True):
             with translate_errors(f"the chunk at {offset} of {self.name}"):
                 chunked.decode_chunk(partial(self._decompress, skip_mask), data, chunk_shape, overlap, out[destination])
         return out
@@ -106,7 +105,7 @@ class Hdf5Array(StoredArray):
         """Reverse the filters, except those whose bit in `skip_mask` says that the writer skipped them."""
         filters = [code for position, code in enumerate(self.filters) if not skip_mask >> position & 1]
         if _FLETCHER32 in filters:
-            data = bytes(Fletcher32().decode(data))
+            data = memoryview(Fletcher32().decode(data))
         decompress = next((_DECOMPRESSORS[code] for code in filters if code in _DECOMPRESSORS), chunked.copy_bytes)
         if _SHUFFLE in filters and self.dtype.itemsize > 1:
             decompress(data, shuffled := np.empty_like(out))
@@ -186,6 +185,18 @@ class Hdf5Container(Container):
             filters=codes,
             is_direct=is_direct,
         )
+
+
+def _read_encoded_chunks(dataset: h5py.Dataset, offsets: list[tuple[int, ...]]) -> list[tuple[int, Any]]:
+    """Return each chunk's filter mask and bytes. One large buffer faults far fewer pages than one per chunk."""
+    # Incompressible data grow slightly. Pages beyond the bytes that are read are never touched.
+    capacity = len(offsets) * (2 * get_byte_count(dataset.chunks, dataset.dtype) + 1024)
+    buffer, chunks = np.empty(capacity, np.uint8), []
+    for offset in offsets:
+        skip_mask, data = dataset.id.read_direct_chunk(offset, out=buffer)
+        chunks.append((skip_mask, buffer[: len(data)].data))
+        buffer = buffer[len(data) :]
+    return chunks
 
 
 def _has_direct_decoder(filters: tuple[int, ...]) -> bool:
