@@ -22,6 +22,7 @@ from numcodecs import Blosc, Delta, Zlib
 from scipy import sparse
 from zarr.codecs import BloscCodec, BytesCodec, GzipCodec, TransposeCodec
 
+from daskmeans import KMeans
 from daskmeans.io.extras import import_extra
 from daskmeans.io.inspection import describe_source
 from daskmeans.io.labeled import attach_coordinates
@@ -471,3 +472,11 @@ def test_gzip_chunks_that_span_several_pieces(tmp_path):
     values[10_000:30_000] = 0
     write_hdf5(tmp_path / "a.h5", values, chunks=(25_000, 4), compression="gzip")
     assert_rows_equal(open_source(tmp_path / "a.h5"), values)
+
+
+def test_fit_omits_declared_fill_values(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=[[0], [2], [-9999], [10], [12]]).attrs["_FillValue"] = -9999
+    model = KMeans(2, init=np.array([[0.0], [12.0]]), tol=0).fit(tmp_path / "a.h5")
+    assert model.cluster_centers_.tolist() == [[1], [11]]
+    assert np.asarray(model.labels_).tolist() == [0, 0, -1, 1, 1]
