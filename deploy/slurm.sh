@@ -11,12 +11,17 @@
 set -euo pipefail
 
 job_directory=$(mktemp -d "$PWD/.daskmeans-$SLURM_JOB_ID-XXXXXX") # Readable by its owner only.
+# shellcheck disable=SC2329 # The trap calls it.
 stop_cluster() {
     jobs -pr | xargs -r kill || true
     wait
     rm -rf "$job_directory"
 }
 trap stop_cluster EXIT
+report_cluster_exit() {
+    echo "The scheduler or all workers have exited; see $log_file." >&2
+    exit 1
+}
 
 # Other users can reach the ports of a compute node, so every connection needs this job's own certificate.
 credentials=$job_directory/tls.pem
@@ -30,10 +35,11 @@ done
 export DASK_DISTRIBUTED__SCHEDULER__HTTP__ROUTES='[]' DASK_DISTRIBUTED__WORKER__HTTP__ROUTES='[]'
 
 scheduler_file=$job_directory/scheduler.json
+log_file=dask-$SLURM_JOB_ID.log
 dask scheduler --protocol tls --host "${SCHEDULER_HOST:-$(hostname)}" --port 0 --scheduler-file "$scheduler_file" \
-    --no-dashboard --dashboard-address 127.0.0.1:0 &
+    --preload daskmeans.cli.tls --no-dashboard --dashboard-address 127.0.0.1:0 &>>"$log_file" &
 until [[ -s $scheduler_file ]]; do
-    kill -0 $! # Fails if the scheduler has exited.
+    kill -0 $! 2>/dev/null || report_cluster_exit
     sleep 0.2
 done
 address=$(python -c 'import json, sys; print(json.load(sys.stdin)["address"])' <"$scheduler_file")
@@ -42,6 +48,14 @@ address=$(python -c 'import json, sys; print(json.load(sys.stdin)["address"])' <
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 \
     dask worker "$address" --nthreads "$SLURM_CPUS_PER_TASK" \
     --memory-limit "$((SLURM_MEM_PER_CPU * SLURM_CPUS_PER_TASK * 3 / 4))MiB" --death-timeout 120 \
-    --no-dashboard --dashboard-address 127.0.0.1:0 &
+    --preload daskmeans.cli.tls --preload-nanny daskmeans.cli.tls \
+    --no-dashboard --dashboard-address 127.0.0.1:0 &>>"$log_file" &
 
-daskmeans fit "$@" --scheduler "$address"
+# Wait for the first process to end: without workers, the fit would hold the allocation until its time limit.
+daskmeans fit "$@" --scheduler "$address" &
+status=0
+wait -n || status=$?
+if kill -0 $! 2>/dev/null; then
+    report_cluster_exit
+fi
+exit "$status"

@@ -82,18 +82,28 @@ def test_kubernetes_commands(environment):
     assert_labels_written()
 
 
-def test_slurm_script_runs_over_tls(environment):
-    """The script generates the certificates. In place of Slurm, srun starts its command once."""
-    write_script(Path("bin/srun"), 'while [ "${1#--}" != "$1" ]; do shift; done; exec "$@"')
+def run_slurm_script(srun_body, environment):
+    write_script(Path("bin/srun"), srun_body)
     environment |= {"SLURM_JOB_ID": "1", "SLURM_CPUS_PER_TASK": "1", "SLURM_MEM_PER_CPU": "2048"}
-    result = subprocess.run(
+    return subprocess.run(
         [ROOT / "deploy/slurm.sh", "points.zarr", "-k", "64", "--labels", "labels.zarr"],
         env=environment | {"SCHEDULER_HOST": "127.0.0.1"},
         capture_output=True,
         text=True,
         timeout=120,
     )
+
+
+def test_slurm_script_runs_over_tls(environment):
+    """The script generates the certificates. In place of Slurm, srun starts its command once."""
+    result = run_slurm_script('while [ "${1#--}" != "$1" ]; do shift; done; exec "$@"', environment)
     assert result.returncode == 0, result.stderr
-    assert set(re.findall(r"(tcp|tls)://127", result.stderr)) == {"tls"}
+    assert set(re.findall(r"(tcp|tls)://127", Path("dask-1.log").read_text())) == {"tls"}
     assert not list(Path().glob(".daskmeans-*"))
     assert_labels_written()
+
+
+def test_slurm_script_ends_when_the_workers_have_exited(environment):
+    result = run_slurm_script("sleep 1", environment)
+    assert result.returncode == 1
+    assert "all workers have exited" in result.stderr

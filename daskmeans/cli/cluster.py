@@ -97,10 +97,13 @@ class ClusterOptions:
     def _connect_scheduler(self) -> Client:
         from distributed import Client
 
+        if is_tls := str(self.scheduler).startswith("tls://"):
+            from daskmeans.cli import tls
+
+            tls.dask_setup()
         try:
             client = Client(self.scheduler, timeout=self.connect_timeout)
         except (OSError, ValueError, TypeError) as error:
-            is_tls = str(self.scheduler).startswith("tls://")
             hint = " Check the certificates in Dask's distributed.comm.tls configuration." if is_tls else ""
             raise ConnectionError(
                 f"Cannot connect to the scheduler at {self.scheduler}: {str(error).rstrip('.')}.{hint}"

@@ -1,7 +1,12 @@
+import asyncio
 from pathlib import Path
 
 import dask
+import pytest
 from distributed import LocalCluster, Security
+from distributed.comm import CommClosedError, connect, listen
+
+from daskmeans.cli import tls
 
 
 def test_tls_scheduler_uses_the_dask_configuration(run_cli, run_json):
@@ -17,3 +22,24 @@ def test_tls_scheduler_uses_the_dask_configuration(run_cli, run_json):
         ):
             assert run_json(command)["cluster_sizes"] == [100] * 3
         assert cluster.scheduler.n_tasks > 0
+
+
+def test_broken_connection_leaves_the_others_open():
+    async def exchange_after_failure():
+        security, accepted = Security.temporary(), asyncio.Queue()
+        async with listen("tls://127.0.0.1:0", accepted.put, **security.get_listen_args("scheduler")) as listener:
+            options = security.get_connection_args("worker")
+            (healthy, healthy_peer), (broken, broken_peer) = [
+                (await connect(listener.contact_address, **options), await accepted.get()) for _ in range(2)
+            ]
+            broken_peer.abort()
+            with pytest.raises(CommClosedError):  # noqa: PT012
+                while True:
+                    await broken.write("ping")
+            message, _ = await asyncio.gather(healthy.read(), healthy_peer.write("pong"))
+            for comm in healthy, healthy_peer, broken:
+                comm.abort()
+            return message
+
+    tls.dask_setup()
+    assert asyncio.run(exchange_after_failure()) == "pong"
