@@ -8,13 +8,20 @@ from itertools import accumulate
 from daskmeans.io.readers.stored import AxisChunks
 from daskmeans.io.source import BLOCK_BYTES, MAX_BLOCK_BYTES
 
+_MIN_BLOCK_CHUNKS = 20  # twice zarr's number of concurrent requests
+_SPREAD_BLOCK_COUNT = 128
+
 
 def plan_blocks(
     shape: Sequence[int], chunks: Sequence[AxisChunks], element_bytes: float
 ) -> tuple[tuple[int, ...], ...]:
-    """Group whole chunks into blocks of about `BLOCK_BYTES`, growing the last axes first to keep reads contiguous."""
+    """Group whole chunks into blocks of up to `BLOCK_BYTES`, growing the last axes first to keep reads contiguous."""
     element_limit = int(BLOCK_BYTES / max(element_bytes, 1))
     extents = [max(get_largest_chunk(*axis), 1) for axis in zip(shape, chunks, strict=True)]
+    if (chunk_size := math.prod(extents)) > 1:
+        # Each chunk can cost a request's latency, so many small chunks must spread over many workers.
+        spread_limit = max(_MIN_BLOCK_CHUNKS * chunk_size, math.prod(shape) // _SPREAD_BLOCK_COUNT, element_limit // 64)
+        element_limit = min(element_limit, spread_limit)
     blocks: list[tuple[int, ...]] = [()] * len(shape)
     for axis in reversed(range(len(shape))):
         limit = element_limit * extents[axis] // math.prod(extents)
