@@ -1,55 +1,80 @@
 """Points on a Dask scheduler: each pass is a task graph."""
 
 import uuid
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import batched
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask
-from dask.task_spec import DataNode, Task, TaskRef
+from dask.task_spec import DataNode, List, Task, TaskRef
 
+from daskmeans.execution.executors import Executor, Receiver
+from daskmeans.execution.graphs import Graph, build_retrying_graph, inline_blocks
+from daskmeans.execution.retries import check_cancellation
 from daskmeans.io.source import GraphSource, ReadableSource, Region, Source
 from daskmeans.points.base import Points, Reduction
 from daskmeans.points.blocks import Block, BlockPlan, reduce_tree
-from daskmeans.points.executors import Executor, Graph
 from daskmeans.points.loading import BlockLoader
 from daskmeans.points.local import MemoryPoints
-from daskmeans.points.memory import choose_memo_bytes
+from daskmeans.points.memory import MemoryPlan, choose_memo_bytes
 from daskmeans.points.metric import Metric
+from daskmeans.progress import track_pass
 
-_MAX_TASK_COUNT = 4096  # per pass over a readable source, whatever its size
+MAX_TASK_COUNT = 4096  # that read, per pass over a readable source of any size
+
 _LARGE_RESULT_BYTES = 2**20
 
 
-@dask.sizeof.sizeof.register(Block)
-def _get_block_size(block: Block) -> int:
-    return int(block.byte_count)
+class Run(list[Block]):
+    """The blocks that one task has read."""
 
 
-def _load_block(loader: BlockLoader, index: int, *inputs: Any) -> Block:
-    return loader.load_region(loader.plan.get_region(index), *inputs)
+class PassPlan(NamedTuple):
+    """For each task of a pass, the node that yields its blocks, and their row count for the progress report."""
+
+    graph: Graph
+    nodes: list[Any]
+    row_counts: list[int]
+    is_reading: bool
 
 
-def _reduce_region(reduction: Reduction, loader: BlockLoader, region: Region, *inputs: Any) -> Any:
-    return reduction.reduce_block(loader.load_region(region, *inputs))
+@dask.sizeof.sizeof.register(Run)
+def _get_run_size(run: Run) -> int:
+    return int(sum(block.byte_count for block in run))
 
 
-def _reduce_range(reduction: Reduction, loader: BlockLoader, indices: range) -> Any:
-    return reduce_tree((reduction.reduce_block(_load_block(loader, index)) for index in indices), reduction.merge)
+def _iterate_blocks(loader: BlockLoader, regions: Iterable[int | Region], inputs: Sequence[Any]) -> Iterator[Block]:
+    for position, region in enumerate(regions):
+        region = loader.plan.get_region(region) if isinstance(region, int) else region
+        yield loader.load_region(region, *(inputs[position] if inputs else ()))
+
+
+def _load_run(*arguments: Any) -> Run:
+    return Run(map(_pass_unless_cancelled, _iterate_blocks(*arguments)))
+
+
+def _pass_unless_cancelled(block: Block) -> Block:
+    check_cancellation()
+    return block
+
+
+def _reduce_blocks(reduction: Reduction, blocks: Iterable[Block]) -> Any:
+    # Unlike a loop variable, map drops each block before the next one is read.
+    return reduce_tree(map(reduction.reduce_block, map(_pass_unless_cancelled, blocks)), reduction.merge)
 
 
 def _merge_results(merge: Any, *results: Any) -> Any:
     return reduce_tree(results, merge)
 
 
-def _make_name(name: str) -> str:
-    """Return a task name that the dashboard shows as ``daskmeans-<name>``. A reused key would return an old result."""
+def make_task_name(name: str) -> str:
+    """Return a name that the dashboard shows as ``daskmeans-<name>``. A reused key would return an old result."""
     return f"daskmeans-{name}-{uuid.uuid4().hex}"
 
 
 class GraphPoints(Points):
-    """Blocks that tasks read, or that come from Dask arrays. `persist` keeps them on the workers."""
+    """Blocks that tasks read on every pass. A task evaluates a whole subtree of the fixed tree: a run of blocks."""
 
     def __init__(
         self,
@@ -58,107 +83,113 @@ class GraphPoints(Points):
         plan: BlockPlan,
         metric: Metric,
         executor: Executor,
-        center_bytes: int,
+        memory: MemoryPlan,
     ) -> None:
         super().__init__(source, plan, metric, is_monitored=True)
-        self.executor, self._has_large_results = executor, center_bytes > _LARGE_RESULT_BYTES
-        self._cached_blocks: list[Any] = []
-        self._input_graph: Graph = {}
-        self._input_keys: list[list[Hashable] | None] = []
-        readers: list[ReadableSource | None] = []
-        for each in (source, weights):
-            # Weights that the client holds travel block by block, not whole to every worker.
-            is_graph = each is not None and (isinstance(each, GraphSource) or each.is_in_memory)
-            readers.append(each if isinstance(each, ReadableSource) and not is_graph else None)
-            self._input_keys.append(self._add_input(each) if each is not None and is_graph else None)
-        self.loader = BlockLoader(plan, *readers)
+        self.executor, self.memory, self.thread_count = executor, memory, memory.thread_count
+        self.input_graph: Graph = {}
+        self.input_nodes: list[list[Any] | None] = [None, None]  # per block, for the rows and for the weights
+        sources = source, weights
+        if arrays := {index: each.array for index, each in enumerate(sources) if isinstance(each, GraphSource)}:
+            chunks = (*source.row_chunks, -1)
+            self.input_graph, array_keys = build_retrying_graph([array.rechunk(chunks) for array in arrays.values()])
+            nodes = inline_blocks(self.input_graph, [key for keys in array_keys for key in keys])
+            for index, array_nodes in zip(arrays, batched(nodes, plan.block_count, strict=True), strict=True):
+                self.input_nodes[index] = list(array_nodes)
+        # Tasks that read are queued and spread over the workers. The others run where their rows are.
+        dependencies = (key for node in self.input_nodes[0] or () for key in node.dependencies)
+        self.is_reading = all(isinstance(self.input_graph.get(key), DataNode) for key in dependencies)
+        self.loader = BlockLoader(plan, *(each if isinstance(each, ReadableSource) else None for each in sources))
 
-    def _add_input(self, source: Source) -> list[Hashable]:
-        array = source.to_dask()
-        if source.row_chunks != self.source.row_chunks:
-            array = array.rechunk((*self.source.row_chunks, -1))
-        (array,) = dask.optimize(array)
-        if source.is_in_memory:
-            array = self.executor.persist_array(array)
-        self._input_graph.update(array.__dask_graph__())
-        return list(dask.core.flatten(array.__dask_keys__()))
+    def release(self) -> None:
+        self.input_graph, self.input_nodes = {}, [None, None]
 
-    def _get_inputs(self, index: int) -> list[TaskRef | None]:
-        return [None if keys is None else TaskRef(keys[index]) for keys in self._input_keys]
+    def gather(self) -> MemoryPoints:
+        return self.gather_runs(*self.build_load_graph(self.choose_run_length()))
 
-    def _build_load_graph(self, loader: BlockLoader) -> tuple[Graph, list[Hashable]]:
-        name, source_key = _make_name("read"), _make_name("source")
-        keys: list[Hashable] = [(name, index) for index in range(self.plan.block_count)]
-        graph = {**self._input_graph, source_key: DataNode(source_key, loader)}
-        for index, key in enumerate(keys):
-            graph[key] = self._build_task(key, _load_block, TaskRef(source_key), index, *self._get_inputs(index))
-        return graph, keys
+    def gather_runs(self, graph: Graph, row_counts: dict[Hashable, int]) -> MemoryPoints:
+        runs: dict[Hashable, Run] = {}
+        self._compute("read", graph, list(row_counts), runs.__setitem__, row_counts)
+        blocks = [block for key in row_counts for block in runs[key]]
+        return MemoryPoints(self.source, self._get_caching_loader().plan, self.metric, blocks)
 
-    def _build_task(self, key: Hashable, *call: Any) -> Task:
-        # Tasks that read are queued and spread over the workers, although they depend on the centers.
-        return Task(key, *call, _data_producer=not self._input_graph and not self._cached_blocks)
+    def choose_run_length(self, tasks_per_thread: int = 8) -> int:
+        """Return a power of two. Long runs save tasks and transfers of partial sums; short ones balance the load."""
+        if self.loader.rows is None:
+            return 1  # Dask computes all arguments of a task before it starts.
+        block_count = self.plan.block_count
+        balanced = min(block_count // (tasks_per_thread * self.thread_count), self.memory.max_run_length)
+        return 1 << max(max(balanced, 1).bit_length() - 1, ((block_count - 1) // MAX_TASK_COUNT).bit_length())
+
+    def split_runs(self, run_length: int) -> list[range]:
+        count = self.plan.block_count
+        return [range(start, min(start + run_length, count)) for start in range(0, count, run_length)]
+
+    def count_rows(self, indices: Iterable[int]) -> int:
+        return sum(map(self.plan.count_rows, indices))
+
+    def build_load_graph(self, run_length: int) -> tuple[Graph, dict[Hashable, int]]:
+        """Return a graph that reads runs of blocks to keep, and the row count of each run by key."""
+        graph, loader = self._start_graph(self._get_caching_loader())
+        name, row_counts = make_task_name("read"), dict[Hashable, int]()
+        for position, run in enumerate(self.split_runs(run_length)):
+            key, inputs = (name, position), self._list_inputs(run)
+            graph[key] = Task(key, _load_run, loader, run, inputs, _data_producer=self.is_reading)
+            row_counts[key] = self.count_rows(run)
+        return graph, row_counts
+
+    def plan_pass(self, regions: dict[int, Region] | None) -> PassPlan:
+        graph, loader = self._start_graph(self.loader)
+        parts: list[Sequence[Any]]
+        if regions is None:
+            parts = list(self.split_runs(self.choose_run_length()))
+        elif any(self.input_nodes):
+            parts = [[index] for index in regions]
+        else:
+            parts = list(batched(regions.values(), -(-len(regions) // (8 * self.thread_count)), strict=False))
+        nodes = [Task(None, _iterate_blocks, loader, part, self._list_inputs(part)) for part in parts]
+        row_counts = [self.count_rows(part) if regions is None else 0 for part in parts]
+        return PassPlan(graph, nodes, row_counts, self.is_reading)
 
     def _get_caching_loader(self) -> BlockLoader:
         return replace(self.loader, plan=replace(self.plan, memo_bytes=choose_memo_bytes(self.source)))
 
-    def persist(self) -> None:
-        self._cached_blocks = self.executor.persist(*self._build_load_graph(self._get_caching_loader()))
+    def _start_graph(self, loader: BlockLoader) -> tuple[Graph, TaskRef]:
+        key = make_task_name("source")
+        return {**self.input_graph, key: DataNode(key, loader)}, TaskRef(key)
 
-    def release(self) -> None:
-        self._cached_blocks, self._input_graph = [], {}
-
-    def gather(self) -> MemoryPoints:
-        loader = self._get_caching_loader()
-        graph, keys = self._build_load_graph(loader)
-        if self._cached_blocks:
-            graph = {
-                key: Task(key, _merge_results, None, block)
-                for key, block in zip(keys, self._cached_blocks, strict=True)
-            }
-        row_counts = {key: self.plan.count_rows(index) for index, key in enumerate(keys)}
-        blocks = dict(self.executor.compute(graph, keys, "read", row_counts))
-        return MemoryPoints(self.source, loader.plan, self.metric, [blocks[key] for key in keys])
-
-    def _choose_blocks_per_task(self) -> int:
-        """Return a power of two. Long runs save transfers of partial sums; short ones balance the load."""
-        block_count = self.plan.block_count
-        balanced = min(block_count // (8 * self.executor.count_threads()), 16 if self._has_large_results else 8)
-        return 1 << max(max(balanced, 1).bit_length() - 1, ((block_count - 1) // _MAX_TASK_COUNT).bit_length())
+    def _list_inputs(self, indices: Iterable[int]) -> Any:
+        """Return the node that computes the rows and weights that the loader does not read."""
+        if not any(self.input_nodes):
+            return ()
+        return List(*(List(*(nodes and nodes[index] for nodes in self.input_nodes)) for index in indices))
 
     def _reduce[Result](self, reduction: Reduction[Result], regions: dict[int, Region] | None = None) -> Result:
-        name, reduction_key, source_key = _make_name(reduction.name), _make_name("centers"), _make_name("source")
-        graph: Graph = {reduction_key: DataNode(reduction_key, reduction)}
-        arguments = TaskRef(reduction_key), TaskRef(source_key)
-        if not self._cached_blocks:
-            graph |= {**self._input_graph, source_key: DataNode(source_key, self.loader)}
-        is_direct = not self._cached_blocks and not self._input_graph
-        step = self._choose_blocks_per_task() if is_direct and regions is None else 1
-        row_counts: dict[Hashable, int] = {}
-        for start in range(0, self.plan.block_count, step) if regions is None else regions:
-            key, indices = (name, start // step), range(start, min(start + step, self.plan.block_count))
-            if self._cached_blocks:
-                call = Reduction.reduce_block, arguments[0], self._cached_blocks[start]
-            elif is_direct and regions is None:
-                call = _reduce_range, *arguments, indices
-            else:
-                region = regions[start] if regions is not None and is_direct else self.plan.get_region(start)
-                call = _reduce_region, *arguments, region, *self._get_inputs(start)
-            graph[key], row_counts[key] = self._build_task(key, *call), sum(map(self.plan.count_rows, indices))
-        keys = list(row_counts)
-        if not (reduction.is_gathered and self.executor.is_remote):
-            keys = [self._add_merge_tasks(graph, keys, reduction)]
-        results = self.executor.compute(graph, keys, reduction.name, row_counts if regions is None else {})
-        total = next(results)[1]
-        for _, result in results:
-            total = reduction.merge(total, result)
-        return total
+        graph, nodes, node_row_counts, is_reading = self.plan_pass(regions)
+        name, reduction_key = make_task_name(reduction.name), make_task_name("centers")
+        graph[reduction_key] = DataNode(reduction_key, reduction)
+        keys: list[Any] = [(name, position) for position in range(len(nodes))]
+        for key, node in zip(keys, nodes, strict=True):
+            graph[key] = Task(key, _reduce_blocks, TaskRef(reduction_key), node, _data_producer=is_reading)
+        row_counts = dict(zip(keys, node_row_counts, strict=True))
+        if not (reduction.is_gathered and self.executor.client):
+            merge_name, level = make_task_name("merge"), 0
+            fan_in = 2 if self.memory.center_bytes > _LARGE_RESULT_BYTES else 16
+            while len(keys) > 1:
+                groups = list(batched(keys, fan_in, strict=False))
+                keys, level = [(merge_name, level, position) for position in range(len(groups))], level + 1
+                for key, group in zip(keys, groups, strict=True):
+                    graph[key], row_counts[key] = Task(key, _merge_results, reduction.merge, *map(TaskRef, group)), 0
+        totals: list[Result] = []
 
-    def _add_merge_tasks(self, graph: Graph, keys: Sequence[Hashable], reduction: Reduction) -> Hashable:
-        name, fan_in, level = _make_name("merge"), 2 if self._has_large_results else 16, 0
-        while len(keys) > 1:
-            groups = {(name, level, index): group for index, group in enumerate(batched(keys, fan_in, strict=False))}
-            graph.update(
-                {key: Task(key, _merge_results, reduction.merge, *map(TaskRef, group)) for key, group in groups.items()}
-            )
-            keys, level = list(groups), level + 1
-        return keys[0]
+        def receive(_: Hashable, result: Result) -> None:
+            totals.append(reduction.merge(totals.pop(), result) if totals else result)
+
+        self._compute(reduction.name, graph, keys, receive, row_counts)
+        return totals[0]
+
+    def _compute(
+        self, name: str, graph: Graph, keys: list[Hashable], receive: Receiver, row_counts: dict[Hashable, int]
+    ) -> None:
+        with track_pass(name, sum(row_counts.values())) as advance:
+            self.executor.compute(graph, keys, receive, row_counts, lambda key: advance(row_counts[key]))

@@ -1,29 +1,11 @@
-"""Reading of blocks, with bounded retries."""
+"""Reading of blocks."""
 
-import logging
-import time
 from dataclasses import dataclass
 from typing import Any
 
-from daskmeans.io.source import ReadableSource, Region, Rows, flatten_block
+from daskmeans.execution.retries import call_with_retries
+from daskmeans.io.source import ReadableSource, Region, flatten_block
 from daskmeans.points.blocks import Block, BlockPlan
-
-RETRY_DELAYS = (0.1, 0.5, 2.0)
-_PERMANENT_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
-
-logger = logging.getLogger("daskmeans")
-
-
-def read_region(source: ReadableSource, region: Region) -> Rows:
-    for delay in RETRY_DELAYS:
-        try:
-            return source.read(region)
-        except _PERMANENT_ERRORS:
-            raise
-        except OSError as error:
-            logger.info("Retrying in %g s: %s", delay, error)
-            time.sleep(delay)
-    return source.read(region)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +18,7 @@ class BlockLoader:
 
     def load_region(self, region: Region, rows: Any = None, weights: Any = None) -> Block:
         """Return the block of `region`. `rows` and `weights` are the computed blocks of Dask arrays."""
-        rows = flatten_block(rows) if self.rows is None else read_region(self.rows, region)
-        return self.plan.build_block(
-            region, rows, weights if self.weights is None else read_region(self.weights, region)
-        )
+        rows = flatten_block(rows) if self.rows is None else call_with_retries(self.rows.read, region)
+        if self.weights is not None:
+            weights = call_with_retries(self.weights.read, region)
+        return self.plan.build_block(region, rows, weights)

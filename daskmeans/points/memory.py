@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from daskmeans.io.source import Source
+from daskmeans.io.source import GraphSource, Source
 from daskmeans.points.blocks import choose_segment_rows
 from daskmeans.points.pool import get_thread_count
 
@@ -16,7 +16,11 @@ MEMORY_LIMIT_KEY = "daskmeans.memory-limit"
 _MIB = 2**20
 _WORKER_BASE_BYTES = 280 * _MIB  # an idle worker after imports and compilation
 _TERMINATE_FRACTION = 0.95  # Dask restarts a worker above this fraction of its limit,
+_PAUSE_FRACTION = 0.8  # pauses it above this one,
 _SPILL_FRACTION = 0.6  # and spills to disk above this one.
+_IMBALANCE_FACTOR = 1.25  # Cached blocks do not spread evenly.
+_MAX_RUN_LENGTH = 16  # Longer runs save no measurable time.
+_WAITING_SUM_COUNT = 3  # sums of finished tasks that await their merge, or are in transfer
 
 
 def choose_memo_bytes(source: Source) -> float:
@@ -31,9 +35,18 @@ def format_bytes(byte_count: float) -> str:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Projected sizes in bytes. A process is a worker or, without a cluster, the calling process.
+    """Projected sizes in bytes, for the process with the least to spare: a worker or else the calling process.
 
-    `limit_bytes` is the lowest limit of any process, and None while a cluster has no workers.
+    Attributes
+    ----------
+    peak_bytes
+        The expected peak without cached rows, for blocks that are decompressed from a buffer of their own size.
+    required_bytes
+        The part of the peak that no format avoids. Only this refuses a job.
+    limit_bytes
+        The process's memory limit, or None while a cluster has no workers.
+    max_run_length
+        The number of blocks that one task may reduce.
     """
 
     data_bytes: float
@@ -43,22 +56,36 @@ class MemoryPlan:
     thread_count: int
     process_count: int
     peak_bytes: float
+    required_bytes: float
     limit_bytes: float | None
+    max_run_length: int
     is_cached: bool
 
     @property
     def is_feasible(self) -> bool:
-        return self.limit_bytes is None or self.peak_bytes <= _TERMINATE_FRACTION * self.limit_bytes
+        return self.limit_bytes is None or self.required_bytes <= _TERMINATE_FRACTION * self.limit_bytes
 
     def check(self) -> None:
         if self.limit_bytes is not None and not self.is_feasible:
+            threads = "fewer threads per worker, " * (self.thread_count > 1)
             raise MemoryError(
-                f"The job needs about {format_bytes(self.peak_bytes)} per process ({self.thread_count} threads, blocks "
-                f"of {format_bytes(self.block_bytes)}, centers of {format_bytes(self.center_bytes)}), but the memory "
-                f"limit is {format_bytes(self.limit_bytes)}. Raise the limit to "
-                f"{format_bytes(self.peak_bytes / _TERMINATE_FRACTION)}, or use fewer threads per worker, smaller "
-                "chunks or a lower n_clusters."
+                f"The job needs at least {format_bytes(self.required_bytes)} per process (threads: "
+                f"{self.thread_count}, largest block: {format_bytes(self.block_bytes)}, centers: "
+                f"{format_bytes(self.center_bytes)}), but the memory limit is {format_bytes(self.limit_bytes)}. Raise "
+                f"the limit to {format_bytes(self.peak_bytes / _PAUSE_FRACTION)}, or use {threads}smaller chunks or a "
+                "lower n_clusters."
             )
+
+
+class _Process(NamedTuple):
+    limit_bytes: float
+    thread_count: int
+    held_bytes: float = 0  # results of any computation
+
+
+def _list_workers(dask_scheduler: Any) -> list[_Process]:
+    """Run on the scheduler, whose count of held bytes is current, unlike the workers' heartbeats."""
+    return [_Process(each.memory_limit, each.nthreads, each.nbytes) for each in dask_scheduler.workers.values()]
 
 
 def _get_local_limit() -> float:
@@ -73,28 +100,72 @@ def _get_local_limit() -> float:
     return min(psutil.virtual_memory().available, MEMORY_LIMIT - psutil.Process().memory_info().rss)
 
 
-def plan_memory(source: Source, n_clusters: int, client: Client | None = None) -> MemoryPlan:
-    """Project a fit's memory from metadata, for the workers of `client` or else for threads in this process."""
+def _is_persisted(source: Source) -> bool:
+    """Return whether the blocks of `source` are already in memory, as arrays or as futures."""
+    if not isinstance(source, GraphSource):
+        return source.is_in_memory
+    layers = list(source.array.dask.layers.values())
+    return len(layers) == 1 and all(
+        hasattr(value, "dtype") or hasattr(value, "add_done_callback") for value in layers[0].values()
+    )
+
+
+def plan_memory(
+    source: Source, n_clusters: int, client: Client | None = None, *, has_cache: bool = False
+) -> MemoryPlan:
+    """Project a fit's memory from metadata, for the workers of `client` or else for threads in this process.
+
+    Threads are lowered to a number that fits. `has_cache` means that the workers already hold this fit's rows.
+    """
+    import dask
+
     block_count = math.prod(map(len, source.row_chunks))
     block_rows = math.prod(map(max, source.row_chunks))
     block_bytes, center_bytes = block_rows * source.row_bytes, 8 * n_clusters * source.feature_count
-    segment_rows = min(choose_segment_rows(source, n_clusters), block_rows)
-    # A thread holds a block as stored and as decoded, per-row results, and partial sums on three levels of the tree.
-    task_bytes = 2 * block_bytes + 32 * segment_rows + 4 * center_bytes
+    is_persisted = _is_persisted(source)
+    read_bytes, row_result_bytes = 0 if is_persisted else block_bytes, 32 * choose_segment_rows(source, n_clusters)
+    base_bytes = 0 if client is None else _WORKER_BASE_BYTES
+
+    def project_minimum(thread_count: int) -> float:
+        # The centers and their packed forms; per thread, a block and its sums.
+        return base_bytes + 2.5 * center_bytes + min(thread_count, block_count) * (read_bytes + center_bytes)
+
+    def project_peak(thread_count: int, run_length: int = 1) -> float:
+        # Per thread also the stored block, a merge's operand and result, and a sum for each level of the run's tree.
+        extra_bytes = read_bytes + min(row_result_bytes, 32 * block_rows) + (1 + run_length.bit_length()) * center_bytes
+        waiting_bytes = _WAITING_SUM_COUNT * center_bytes
+        return project_minimum(thread_count) + waiting_bytes + min(thread_count, block_count) * extra_bytes
+
     if client is None:
-        processes, base_bytes = [(_get_local_limit(), get_thread_count())], 0
+        limit, thread_count = _get_local_limit(), dask.config.get("num_workers", None) or get_thread_count()
+        while thread_count > 1 and project_peak(thread_count) > _PAUSE_FRACTION * limit:
+            thread_count -= 1
+        processes = [_Process(limit, thread_count)]
     else:
-        workers = client.scheduler_info()["workers"].values()
-        processes = [(worker["memory_limit"] or _get_local_limit(), worker["nthreads"]) for worker in workers]
-        base_bytes = _WORKER_BASE_BYTES
-
-    def project_peak(thread_count: int) -> float:
-        return base_bytes + 3 * center_bytes + min(thread_count, block_count) * task_bytes
-
-    limit, thread_count = min(processes, key=lambda each: each[0] - project_peak(each[1]), default=(None, 1))
-    peak_bytes, data_bytes = project_peak(thread_count), source.row_count * source.row_bytes
-    free_bytes = len(processes) * (_SPILL_FRACTION * (limit or 0) - peak_bytes)
-    # Blocks do not spread evenly, and each row's weight, label and bounds are cached too.
-    is_cached = 1.25 * (data_bytes + source.row_count * (12 + choose_memo_bytes(source))) <= free_bytes
-    sizes = data_bytes, block_count, block_bytes, center_bytes
-    return MemoryPlan(*sizes, thread_count, len(processes), peak_bytes, limit, is_cached)
+        workers = client.run_on_scheduler(_list_workers)
+        processes = [each._replace(limit_bytes=each.limit_bytes or _get_local_limit()) for each in workers]
+    limit, thread_count, _ = min(
+        processes, key=lambda each: each.limit_bytes - project_minimum(each.thread_count), default=_Process(0, 1)
+    )
+    run_length = _MAX_RUN_LENGTH
+    while run_length > 1 and project_peak(thread_count, run_length) > _PAUSE_FRACTION * limit:
+        run_length //= 2
+    free_bytes = sum(
+        _SPILL_FRACTION * each.limit_bytes - project_peak(each.thread_count) - (0 if has_cache else each.held_bytes)
+        for each in processes
+    )
+    # Each row's weight, label and bounds are cached too. Persisted rows are not copied, but Dask counts them twice.
+    row_bytes = 12 + choose_memo_bytes(source) + (0 if is_persisted and client is None else source.row_bytes)
+    return MemoryPlan(
+        data_bytes=source.row_count * source.row_bytes,
+        block_count=block_count,
+        block_bytes=block_bytes,
+        center_bytes=center_bytes,
+        thread_count=thread_count,
+        process_count=len(processes),
+        peak_bytes=project_peak(thread_count, min(run_length, block_count)),
+        required_bytes=project_minimum(thread_count),
+        limit_bytes=limit if processes else None,
+        max_run_length=run_length,
+        is_cached=_IMBALANCE_FACTOR * source.row_count * row_bytes <= free_bytes,
+    )

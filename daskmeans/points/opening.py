@@ -1,12 +1,14 @@
 """Choice of the Points implementation for a source."""
 
-from daskmeans.io.source import ReadableSource, Source
+from daskmeans.io.opening import open_weights
+from daskmeans.io.source import GraphSource, ReadableSource, Source
 from daskmeans.points.base import Points
 from daskmeans.points.blocks import BlockPlan
 from daskmeans.points.loading import BlockLoader
 from daskmeans.points.local import StreamedPoints
 from daskmeans.points.memory import plan_memory
 from daskmeans.points.metric import Metric
+from daskmeans.points.pool import get_thread_count
 
 
 def open_points(
@@ -14,26 +16,31 @@ def open_points(
 ) -> Points:
     """Return points on the active client, or else on threads. If `is_reused`, data that fit are kept in memory."""
     plan = BlockPlan.from_source(source, n_clusters, omits_nan)
-    points: Points | None = None
+    if source.is_in_memory and isinstance(weights, GraphSource):
+        weights = open_weights(weights.array[..., 0].compute(), source)
+    streamed = None
     if isinstance(source, ReadableSource) and (weights is None or isinstance(weights, ReadableSource)):
-        points = StreamedPoints(source, BlockLoader(plan, source, weights), metric, is_monitored=True)
+        streamed = StreamedPoints(source, BlockLoader(plan, source, weights), metric, is_monitored=True)
         if source.is_in_memory:
-            return _hold_in_memory(points)
+            return _hold_in_memory(streamed)
 
-    from daskmeans.points.executors import ClusterExecutor, find_executor
+    from daskmeans.execution.executors import LocalExecutor, find_executor
     from daskmeans.points.graph import GraphPoints
 
     executor = find_executor()
-    memory = plan_memory(source, n_clusters, executor.client if isinstance(executor, ClusterExecutor) else None)
-    if not source.is_in_memory:
-        memory.check()
-    if points is None or executor.is_remote:
-        points = GraphPoints(source, weights, plan, metric, executor, memory.center_bytes)
-    if source.is_in_memory or (is_reused and memory.is_cached and not executor.is_remote):
-        return _hold_in_memory(points)
-    if is_reused and memory.is_cached and isinstance(points, GraphPoints):
-        points.persist()
-    return points
+    if not isinstance(executor, LocalExecutor):
+        from daskmeans.points.cluster import ClusterPoints
+
+        return ClusterPoints(source, weights, plan, metric, executor, n_clusters, is_reused)
+    memory = plan_memory(source, n_clusters)
+    memory.check()
+    executor.thread_count = memory.thread_count
+    points: Points
+    if streamed is not None and executor.uses_threads and memory.thread_count == get_thread_count():
+        points = streamed
+    else:
+        points = GraphPoints(source, weights, plan, metric, executor, memory)
+    return _hold_in_memory(points) if is_reused and memory.is_cached else points
 
 
 def _hold_in_memory(points: Points) -> Points:

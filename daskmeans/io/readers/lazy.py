@@ -8,6 +8,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from daskmeans.execution.retries import call_with_retries
 from daskmeans.io.readers.planning import plan_blocks
 from daskmeans.io.readers.stored import Selection, StoredArray
 
@@ -38,7 +39,7 @@ class _BlockReader:
 
 
 def _read_block(reader: _BlockReader, selection: Selection) -> Any:
-    block = reader.read(selection)
+    block = call_with_retries(reader.read, selection)
     return np.ma.asanyarray(block) if reader.is_masked else block
 
 

@@ -1,0 +1,1 @@
+"""Running task graphs on any Dask scheduler, despite lost workers and transient errors."""

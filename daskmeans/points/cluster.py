@@ -1,0 +1,96 @@
+"""Points on a ``distributed`` cluster, which stay on the workers while they fit."""
+
+import pickle
+from dataclasses import replace
+from typing import Any
+
+from dask.task_spec import DataNode, TaskRef
+
+from daskmeans.execution.cluster import ClusterExecutor
+from daskmeans.io.source import ReadableSource, Region, Source
+from daskmeans.points.blocks import BlockPlan
+from daskmeans.points.graph import GraphPoints, PassPlan, make_task_name
+from daskmeans.points.local import MemoryPoints
+from daskmeans.points.memory import plan_memory
+from daskmeans.points.metric import Metric
+
+_CACHED_TASKS_PER_THREAD = 4  # A pass over cached rows can be as short as the scheduling of its tasks.
+_MAX_SHARED_WEIGHT_BYTES = 2**20
+
+
+def _should_ship_blocks(weights: ReadableSource) -> bool:
+    """Return whether the client holds `weights` at full size, unlike a scalar or an array that is broadcast."""
+    if not weights.is_in_memory:
+        return False
+    buffers: list[pickle.PickleBuffer] = []
+    byte_count = len(pickle.dumps(weights, 5, buffer_callback=buffers.append)) + sum(
+        buffer.raw().nbytes for buffer in buffers
+    )
+    return byte_count > max(_MAX_SHARED_WEIGHT_BYTES, weights.row_count * weights.row_bytes / 2)
+
+
+class ClusterPoints(GraphPoints):
+    """If `is_reused`, the decision to cache is taken at the first read and whenever the workers have changed."""
+
+    executor: ClusterExecutor
+
+    def __init__(
+        self,
+        source: Source,
+        weights: Source | None,
+        plan: BlockPlan,
+        metric: Metric,
+        executor: ClusterExecutor,
+        n_clusters: int,
+        is_reused: bool,
+    ) -> None:
+        self._workers = executor.wait_for_workers()
+        memory = plan_memory(source, n_clusters, executor.client)
+        memory.check()
+        super().__init__(source, weights, plan, metric, executor, memory)
+        self._n_clusters, self._is_reused = n_clusters, is_reused
+        self._cached_runs: list[range] = []
+        self._run_futures: list[Any] = []
+        self._weight_futures: list[Any] = []
+        if isinstance(weights, ReadableSource) and _should_ship_blocks(weights):
+            keys = [(name, index) for name in [make_task_name("weights")] for index in range(plan.block_count)]
+            graph = {key: DataNode(key, weights.read(plan.get_region(key[1]))) for key in keys}
+            self._weight_futures = executor.persist(graph, keys)
+            self.input_nodes[1], self.loader = list(map(TaskRef, keys)), replace(self.loader, weights=None)
+
+    def release(self) -> None:
+        super().release()
+        futures, self._run_futures, self._weight_futures = self._run_futures + self._weight_futures, [], []
+        self.executor.release(futures)
+
+    def gather(self) -> MemoryPoints:
+        if not self._run_futures:
+            self._follow_workers()
+            return super().gather()
+        runs = zip(self._run_futures, self._cached_runs, strict=True)
+        return self.gather_runs({}, {future.key: self.count_rows(run) for future, run in runs})
+
+    def plan_pass(self, regions: dict[int, Region] | None) -> PassPlan:
+        self._follow_workers()
+        if self._is_reused and self.memory.is_cached and not self._run_futures:
+            run_length = self.choose_run_length(_CACHED_TASKS_PER_THREAD)
+            graph, row_counts = self.build_load_graph(run_length)
+            self._cached_runs = self.split_runs(run_length)
+            self._run_futures = self.executor.persist(graph, list(row_counts))
+        if not self._run_futures:
+            return super().plan_pass(regions)
+        runs = self._cached_runs
+        positions = range(len(runs)) if regions is None else sorted({index // len(runs[0]) for index in regions})
+        row_counts_by_run = [self.count_rows(runs[position]) if regions is None else 0 for position in positions]
+        return PassPlan({}, [TaskRef(self._run_futures[each].key) for each in positions], row_counts_by_run, False)
+
+    def _follow_workers(self) -> None:
+        """Renew the memory plan if workers have joined or left, and drop a cache that no longer fits."""
+        if (workers := self.executor.wait_for_workers()) != self._workers:
+            self._workers = workers
+            has_cache = bool(self._run_futures)
+            self.memory = plan_memory(self.source, self._n_clusters, self.executor.client, has_cache=has_cache)
+            if has_cache and not self.memory.is_cached:
+                futures, self._run_futures = self._run_futures, []
+                self.executor.release(futures)
+        self.thread_count = sum(workers.values())
