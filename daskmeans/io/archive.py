@@ -20,8 +20,14 @@ def write_archive(path: PathLike, kind: str, header: dict[str, Any], arrays: dic
     from daskmeans.io.atomic import open_atomic
 
     text = json.dumps({"format": f"daskmeans {kind}", **header})
-    with open_atomic(path) as file:
-        np.savez(file, allow_pickle=False, format_version=FORMAT_VERSION, header=np.array(text.encode()), **arrays)
+    try:
+        with open_atomic(path) as file:
+            np.savez(file, allow_pickle=False, format_version=FORMAT_VERSION, header=np.array(text.encode()), **arrays)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        # The error names the staging file, or none.
+        raise OSError(error.errno, f"Cannot write the {kind} file {path}: {error.strerror}") from error
 
 
 def read_archive(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -29,9 +35,12 @@ def read_archive(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, n
     from fsspec import url_to_fs
 
     filesystem, name = url_to_fs(os.fspath(path))
+    filesystem.invalidate_cache(name)
     if not filesystem.exists(name):
         raise FileNotFoundError(f"The {kind} file {path} does not exist.")
     try:
+        if filesystem.isdir(name):
+            raise ValueError("it is a directory")
         with filesystem.open(name, "rb") as file, zipfile.ZipFile(file) as archive:
             if (size := sum(member.file_size for member in archive.infolist())) > MAX_ARCHIVE_BYTES:
                 raise ValueError(f"its arrays take {size} bytes, and the limit is {MAX_ARCHIVE_BYTES}")
@@ -49,7 +58,6 @@ def read_archive(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, n
     except (
         AttributeError,
         EOFError,
-        IsADirectoryError,
         KeyError,
         RuntimeError,
         TypeError,
