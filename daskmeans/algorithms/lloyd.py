@@ -9,7 +9,7 @@ from daskmeans.io.checkpoint import NO_CHECKPOINT, Checkpoint
 from daskmeans.points.base import NO_ROWS_MESSAGE, Points, Reduction, RowSet, concatenate_row_sets, densify
 from daskmeans.points.centers import Centers, order_centers
 from daskmeans.points.segment import Segment
-from daskmeans.points.statistics import Statistics
+from daskmeans.points.statistics import Statistics, Update
 
 # A gain below this fraction of a cluster's cost is the rounding of its sums. One changed label gains more in any
 # cluster of under 10**11 rows.
@@ -47,17 +47,6 @@ class Clustering(NamedTuple):
 
 type Observer = Callable[[Clustering], bool]
 """Called after each pass; true stops the iteration."""
-
-
-class Update(NamedTuple):
-    values: np.ndarray
-    gains: np.ndarray  # per cluster: the inertia that the move saves with the labels unchanged
-
-
-def compute_update(centers: Centers, statistics: Statistics) -> Update:
-    means = statistics.compute_means(centers)
-    values = centers.metric.project(means)
-    return Update(values, statistics.weights * centers.metric.compute_gains(means, centers.values, values))
 
 
 def is_fixed_point(centers: Centers, statistics: Statistics, update: Update) -> bool:
@@ -104,7 +93,7 @@ def relocate_empty_clusters(points: Points, centers: Centers, statistics: Statis
     found = points.map_reduce(Reduction("relocate", _find_costliest_rows, _CostliestRows.merge, (centers, len(empty))))
     if not len(found.costs):
         return None
-    means, weights = statistics.compute_means(centers), statistics.weights.copy()
+    means, weights = statistics.compute_update(centers).means, statistics.weights.copy()
     rows = points.metric.project(densify(found.rows.rows))
     for target, index in zip(empty, np.argsort(-found.costs, kind="stable"), strict=False):
         label, weight = found.labels[index], found.rows.weights[index]
@@ -144,7 +133,7 @@ def run_lloyd(
         statistics = points.compute_statistics(centers)
         if not statistics.weights.any():
             raise ValueError(NO_ROWS_MESSAGE)
-        update, inertia = compute_update(centers, statistics), statistics.inertia
+        update, inertia = statistics.compute_update(centers), statistics.inertia
         gain = float(update.gains.sum())
         history.append((inertia, gain))
         clustering = Clustering(centers, statistics, history)

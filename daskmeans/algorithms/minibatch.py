@@ -17,7 +17,7 @@ def run_minibatches(
         rate = last_rate + (first_rate - last_rate) * (1 + math.cos(math.pi * step / step_count)) / 2
         statistics = batches[step % len(batches)].compute_statistics(centers)
         weights = (1 - rate) * weights + rate * statistics.weights
-        shifts = statistics.compute_means(centers) - centers.values
+        shifts = statistics.compute_update(centers).means - centers.values
         shifts *= (rate * statistics.weights / np.maximum(weights, 1e-300))[:, None]
         centers = centers.move_to(centers.metric.project(centers.values + shifts))
     return centers

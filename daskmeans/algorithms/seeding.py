@@ -74,7 +74,7 @@ def seed_by_partition(points: Points, n_clusters: int, seed: int) -> Centers:
     statistics = points.map_reduce(Reduction("seeding", _sum_partition, Statistics.merge, (anchors, seed)))
     if not statistics.weights.any():
         raise ValueError(NO_ROWS_MESSAGE)
-    means = statistics.compute_means(anchors)
+    means = statistics.compute_update(anchors).means
     means[statistics.weights == 0] = np.average(means, axis=0, weights=statistics.weights)
     return Centers(points.metric.project(means), points.metric)
 

@@ -4,18 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskmeans.algorithms.lloyd import compute_update
-from daskmeans.algorithms.seeds import derive_seed
-from daskmeans.kernels.moves import choose_members, find_partners
-from daskmeans.points.base import Points, Reduction, densify
+from daskmeans.kernels.moves import find_partners
+from daskmeans.kernels.random import draw_uniforms
+from daskmeans.points.base import Points, Reduction
 from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
 from daskmeans.points.pool import map_threads
 from daskmeans.points.segment import Segment
 from daskmeans.points.statistics import Statistics
 
-# The second child starts this fraction of the way to a member, so the first split passes through the center.
-_CHILD_OFFSET = 0.01
 _MAX_MATRIX_BYTES = 4 * 2**20
 
 
@@ -28,46 +25,37 @@ class Splits(NamedTuple):
     gains: np.ndarray
 
 
-class _Members(NamedTuple):
-    """One row of each cluster, drawn in proportion to its cost."""
-
-    priorities: np.ndarray
-    indices: np.ndarray
-
-    def merge(self, other: _Members) -> _Members:
-        is_other = other.priorities > self.priorities
-        return _Members(np.maximum(self.priorities, other.priorities), np.where(is_other, other.indices, self.indices))
+def _sum_children(segment: Segment, argument: tuple[Centers, Centers, int | None]) -> Statistics:
+    parents, children, seed = argument
+    labels = segment.get_labels(parents)
+    if seed is not None:
+        labels = 2 * labels + (draw_uniforms(seed, segment.get_indices()) < 0.5)
+    return segment.assign_children(labels, children, 2 if seed is None else 1, with_totals=True).statistics
 
 
-def _draw_members(segment: Segment, argument: tuple[Centers, int]) -> _Members:
-    centers, seed = argument
-    labels, costs, _ = segment.assign(centers, with_costs=True)
-    return _Members(*choose_members(seed, segment.get_indices(), labels, costs, segment.weights, len(centers)))
+def propose_splits(points: Points, centers: Centers, seed: int, step_count: int = 3) -> Splits:
+    """Halve every cluster at random, and run `step_count` steps of 2-means in all of them at once.
 
-
-def _sum_children(segment: Segment, argument: tuple[Centers, Centers]) -> Statistics:
-    parents, children = argument
-    return segment.assign_children(segment.get_labels(parents), children, 2, with_totals=True).statistics
-
-
-def propose_splits(points: Points, centers: Centers, statistics: Statistics, seed: int, step_count: int = 3) -> Splits:
-    """Run `step_count` steps of 2-means inside every cluster at once. A step costs two distances per row."""
-    members = points.map_reduce(
-        Reduction("split", _draw_members, _Members.merge, (centers, derive_seed(seed, "split")))
-    )
+    A step costs two distances per row, whatever the number of clusters.
+    """
     values = np.repeat(centers.values, 2, axis=0)
-    if len(clusters := np.flatnonzero(members.priorities > 0)):
-        clusters = clusters[np.argsort(members.indices[clusters])]
-        rows = points.metric.project(densify(points.take(members.indices[clusters]).rows))
-        values[2 * clusters + 1] += _CHILD_OFFSET * (rows - centers.values[clusters])
-    values = points.metric.project(values)
-    for _ in range(step_count):
+    for step in range(step_count + 1):
         children = Centers(values, points.metric)
-        child_statistics = points.map_reduce(Reduction("split", _sum_children, Statistics.merge, (centers, children)))
-        values, child_gains = compute_update(children, child_statistics)
-    costs = np.maximum(child_statistics.costs - child_gains, 0).reshape(-1, 2)
-    gains = statistics.costs - compute_update(centers, statistics).gains - costs.sum(axis=1)
-    return Splits(values.reshape(len(centers), 2, -1), child_statistics.weights.reshape(-1, 2), costs, gains)
+        argument = centers, children, None if step else seed
+        statistics = points.map_reduce(Reduction("split", _sum_children, Statistics.merge, argument))
+        values, gains, _ = statistics.compute_update(children)
+        if not step:
+            parent_costs = _measure_parent_costs(centers, statistics)
+    costs = np.maximum(statistics.costs - gains, 0).reshape(-1, 2)
+    weights = statistics.weights.reshape(-1, 2)
+    gains = np.where(weights.all(axis=1), parent_costs - costs.sum(axis=1), 0.0)
+    return Splits(values.reshape(len(centers), 2, -1), weights, costs, gains)
+
+
+def _measure_parent_costs(centers: Centers, halves: Statistics) -> np.ndarray:
+    """Return each cluster's cost about its mean, from the statistics of its halves about its center."""
+    statistics = Statistics(halves.totals[::2] + halves.totals[1::2], halves.is_sparse)
+    return statistics.costs - statistics.compute_update(centers).gains
 
 
 class Merges(NamedTuple):

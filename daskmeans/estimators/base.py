@@ -189,7 +189,7 @@ class CenterModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         self.n_passes_ = points.rows_read / source.row_count + source.opening_passes
         self.history_ = [{"stage": "search", "inertia": inertia} for inertia in estimates]
         self.history_ += [{"stage": "lloyd", "inertia": inertia, "gain": gain} for inertia, gain in history]
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if source.feature_names is not None:
             self.feature_names_in_ = np.array(source.feature_names, object)
         if self.n_omitted_:

@@ -136,7 +136,7 @@ def _recheck_row(work: Workspace, row: int, group_count: int, centers: ExactCent
         for slot in range(first_slot, stop_slot):
             if not is_single and slot % PANEL_SIZE == 0:
                 bounds = score_panel(work.filter_rows, (row, row, row, row), packed, slot)[0]
-            center = np.int64(packed.slot_centers[slot])
+            center = packed.slot_centers[slot] + 0
             if center != work.candidates[row] and not simd.get_lane(bounds, slot % PANEL_SIZE) > limit:
                 labels = center, center, center, center
                 costs = compute_four_costs(work.values, work.row_terms, (row, row, row, row), centers, labels)

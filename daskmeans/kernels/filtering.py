@@ -242,7 +242,7 @@ def score_group(
             offset += PANEL_SIZE
         # Transpose while merging, until lane i holds the keys of row i.
         merged = _merge_halves(_merge_neighbors(_merge_neighbors(keys_a, keys_b), _merge_neighbors(keys_c, keys_d)))
-        if _IS_WIDE:
+        if _IS_WIDE:  # noqa: SIM108 (Numba prunes a constant branch only in a statement)
             keys = _merge_halves(merged)
         else:
             keys = merged

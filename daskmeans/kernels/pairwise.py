@@ -8,30 +8,30 @@ from daskmeans.kernels.costs import ExactCenters, compute_row_terms
 from daskmeans.kernels.rows import COSINE, KL, DenseRows, choose_tile_rows, load_tile
 from daskmeans.kernels.simd import Pointer, Vector
 
-_PANEL_SIZE = 8
+PANEL_SIZE = 8
 
 
 def pack_panels(centers: ExactCenters) -> np.ndarray:
     """Return the centers, or their logarithms for KL, with the axes (panel, feature, center)."""
     values = (centers.logarithms if centers.metric == KL else centers.values)[:-1]
-    padded = np.zeros((-(-len(values) // _PANEL_SIZE) * _PANEL_SIZE, values.shape[1]))
+    padded = np.zeros((-(-len(values) // PANEL_SIZE) * PANEL_SIZE, values.shape[1]))
     padded[: len(values)] = values
-    return np.ascontiguousarray(padded.reshape(-1, _PANEL_SIZE, values.shape[1]).transpose(0, 2, 1))
+    return np.ascontiguousarray(padded.reshape(-1, PANEL_SIZE, values.shape[1]).transpose(0, 2, 1))
 
 
 @inline
 def _add_term(value: float, centers: Vector, total: Vector, is_dot: bool) -> Vector:
-    values = simd.splat(value, _PANEL_SIZE)
+    values = simd.splat(value, PANEL_SIZE)
     if is_dot:
         return simd.fused_multiply_add(values, centers, total)
     return simd.fused_multiply_add(values - centers, values - centers, total)
 
 
 @inline
-def _score_rows(values: Pointer, width: int, feature_count: int, panel: Pointer, is_dot: bool) -> tuple:
-    a = b = c = d = simd.splat(0.0, _PANEL_SIZE)
+def score_rows(values: Pointer, width: int, feature_count: int, panel: Pointer, is_dot: bool) -> tuple:
+    a = b = c = d = simd.splat(0.0, PANEL_SIZE)
     for feature in range(feature_count):
-        centers = simd.load(panel, feature * _PANEL_SIZE, _PANEL_SIZE)
+        centers = simd.load(panel, feature * PANEL_SIZE, PANEL_SIZE)
         a = _add_term(values[feature], centers, a, is_dot)
         b = _add_term(values[width + feature], centers, b, is_dot)
         c = _add_term(values[2 * width + feature], centers, c, is_dot)
@@ -51,31 +51,31 @@ def compute_all_costs(
     tile_rows = min(choose_tile_rows(rows.row_count, width), 64)
     buffer = np.zeros(tile_rows * (width + 1))
     values = simd.get_pointer(buffer)
-    row_terms, zeros = simd.advance(values, tile_rows * width), simd.splat(0.0, _PANEL_SIZE)
-    factor = simd.splat(0.5 if centers.metric == COSINE else 1.0, _PANEL_SIZE)
+    row_terms, zeros = simd.advance(values, tile_rows * width), simd.splat(0.0, PANEL_SIZE)
+    factor = simd.splat(0.5 if centers.metric == COSINE else 1.0, PANEL_SIZE)
     singles, doubles = simd.cast_pointer(address, np.float32), simd.cast_pointer(address, np.float64)
     for start in range(0, rows.row_count, max(tile_rows, 1)):
         count = min(tile_rows, rows.row_count - start)
         load_tile(rows, start, count, centers.metric, centers.scale, values)
         if centers.metric == KL:
             compute_row_terms(values, count, width, row_terms)
-        for first in range(0, n_clusters, _PANEL_SIZE):
+        for first in range(0, n_clusters, PANEL_SIZE):
             panel, lane_count = simd.advance(simd.get_pointer(panels), first * width), n_clusters - first
             for row in range(0, count, 4):
                 if centers.metric == KL:
-                    scores = _score_rows(simd.advance(values, row * width), width, rows.feature_count, panel, True)
+                    scores = score_rows(simd.advance(values, row * width), width, rows.feature_count, panel, True)
                 else:
-                    scores = _score_rows(simd.advance(values, row * width), width, rows.feature_count, panel, False)
+                    scores = score_rows(simd.advance(values, row * width), width, rows.feature_count, panel, False)
                 for index in range(min(4, count - row)):
                     costs = scores[index] * factor
                     if centers.metric == KL:
-                        sums = simd.load_partial(simd.get_pointer(centers.sums), first, _PANEL_SIZE, lane_count)
-                        costs = simd.splat(row_terms[row + index], _PANEL_SIZE) + (sums - costs)
+                        sums = simd.load_partial(simd.get_pointer(centers.sums), first, PANEL_SIZE, lane_count)
+                        costs = simd.splat(row_terms[row + index], PANEL_SIZE) + (sums - costs)
                         costs = simd.select_less(costs, zeros, zeros, costs)
                     if takes_root:
                         costs = simd.sqrt(costs)
                     position = (start + row + index) * n_clusters + first
-                    if lane_count < _PANEL_SIZE:
+                    if lane_count < PANEL_SIZE:
                         for lane in range(lane_count):
                             if item_size == 4:
                                 singles[position + lane] = simd.get_lane(costs, lane)

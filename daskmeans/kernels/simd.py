@@ -112,14 +112,16 @@ _register_operator((operator.or_,), None, "or_")
 _register_operator((operator.rshift,), None, "lshr")
 
 
-@intrinsic
-def get_pointer(_context: Any, array: Any) -> Any:
+def _type_get_pointer(_context: Any, array: Any) -> Any:
     """Return a pointer to the first element. The array must stay referenced while the pointer is in use."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         return context.make_array(array)(context, builder, arguments[0]).data
 
     return types.CPointer(array.dtype)(array), generate
+
+
+get_pointer: Any = intrinsic(_type_get_pointer)
 
 
 @_define

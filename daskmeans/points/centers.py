@@ -94,7 +94,7 @@ class Centers:
         return Filter(*pack_filter(self.get_exact(), self.values.shape[1], order, group_size))
 
     def _pack_sparse(self) -> SparseCenters:
-        code, values = METRIC_CODES[self.metric.name], np.require(self._get_scaled_values(), None, "CW")
+        code, values = METRIC_CODES[self.metric.name], np.require(self._get_scaled_values(), None, ["C", "W"])
         scale = NO_VECTOR if self.metric.scale is None else self.metric.scale.copy()
         return SparseCenters(
             code, scale, *transpose_centers(values, take_logarithms(values) if code == KL else values, code)

@@ -11,6 +11,7 @@ from daskmeans.io.opening import open_source
 from daskmeans.io.source import Region, Rows, Source
 from daskmeans.points.base import Points, Reduction
 from daskmeans.points.blocks import Block, BlockPlan, reduce_tree
+from daskmeans.points.centers import Centers
 from daskmeans.points.loading import BlockLoader
 from daskmeans.points.memory import choose_memo_bytes
 from daskmeans.points.metric import Metric
@@ -59,10 +60,10 @@ class MemoryPoints(Points):
     def assign(self, centers: Centers) -> tuple[np.ndarray, np.ndarray]:
         """Return the label and the cost of every row."""
 
-        def fill(segment: Segment, _: None, output: np.ndarray) -> None:
+        def fill(segment: Segment, centers: Centers, output: np.ndarray) -> None:
             output["label"], output["cost"], _ = segment.assign(centers, with_costs=True)
 
-        result = self.map_rows(fill, None, [("label", np.int32), ("cost", np.float64)])
+        result = self.map_rows(fill, centers, [("label", np.int32), ("cost", np.float64)])
         return result["label"], result["cost"]
 
     def split_batches(self, count: int) -> list[MemoryPoints]:
@@ -71,12 +72,12 @@ class MemoryPoints(Points):
         for offset in range(count):
             segments = [
                 segment.select(slice((offset - segment.get_indices(np.zeros(1, int))[0]) % count, None, count))
-                for segment in self._list_segments()
+                for segment in self.list_segments()
             ]
             batches.append(MemoryPoints(self.source, self.plan, self.metric, [Block(filter(len, segments))]))
         return batches
 
-    def _list_segments(self) -> list[Segment]:
+    def list_segments(self) -> list[Segment]:
         return [segment for block in self.blocks for segment in block]
 
     def map_rows(
@@ -93,7 +94,7 @@ class MemoryPoints(Points):
                 fill(segment, argument, part := np.empty((len(segment), *width), dtype))
                 output[segment.get_indices()] = part
 
-        for _ in map_threads(fill_segment, self._list_segments()):
+        for _ in map_threads(fill_segment, self.list_segments()):
             pass
         return output
 

@@ -38,13 +38,10 @@ class Metric:
         return means
 
     def compute_gains(self, means: np.ndarray, centers: np.ndarray, new_centers: np.ndarray) -> np.ndarray:
-        """Return the cost per unit weight that clusters with `means` save by moving to their projections."""
+        """Return the cosine or KL cost per unit weight that clusters save by moving to their projected `means`."""
         shifts = new_centers - centers
         if self.name == "kl":
             is_small = np.abs(shifts) < centers / 2
             logarithms = np.where(is_small, np.log1p(shifts / centers * is_small), np.log(new_centers / centers))
             return np.maximum((new_centers * logarithms - shifts).sum(axis=1), 0)
-        if self.scale is not None:
-            shifts *= self.scale
-        squares = np.einsum("ij,ij->i", shifts, shifts)
-        return squares * np.linalg.norm(means, axis=1) / 2 if self.name == "cosine" else squares
+        return np.einsum("ij,ij->i", shifts, shifts) * np.linalg.norm(means, axis=1) / 2

@@ -15,7 +15,7 @@ from daskmeans.points.centers import NO_MATRIX, NO_VECTOR, Centers
 from daskmeans.points.statistics import Statistics
 from daskmeans.points.validation import check_invalid_rows
 
-_NO_BOUNDS = np.empty(0, np.float32)
+_NO_BOUNDS, _NO_ROWS = np.empty(0, np.float32), np.empty(0, np.int64)
 # Below this k * d, scoring every center costs less than keeping bounds.
 _MIN_BOUNDED_SIZE = 48
 
@@ -79,7 +79,7 @@ class Segment:
     ) -> None:
         self.rows, self.weights, self.origin, self.positions = rows, weights, origin, positions
         self.omits_nan, self.memo_bytes = omits_nan, memo_bytes
-        self.weightless_rows = np.flatnonzero(np.isnan(weights)) if len(weights) else NO_VECTOR
+        self.weightless_rows = np.flatnonzero(np.isnan(weights)) if len(weights) else _NO_ROWS
         self._checksum: int | None = None
         self._memos: list[_Memo] = []  # Popping is atomic, so a retried task cannot share a memo that is in use.
 
@@ -240,4 +240,4 @@ def load_dense(rows: np.ndarray) -> np.ndarray:
 def _describe_sparse(rows: Rows) -> SparseRows:
     dtype = np.float32 if np.can_cast(rows.dtype, np.float32) else np.float64
     arrays = (rows.indptr, np.int64), (rows.indices, np.int32), (rows.data, dtype)
-    return SparseRows(*(np.require(array, dtype, "CW") for array, dtype in arrays))
+    return SparseRows(*(np.require(array, dtype, ["C", "W"]) for array, dtype in arrays))

@@ -1,11 +1,19 @@
 """The per-cluster totals that a pass reduces."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from daskmeans.kernels.costs import COST_COLUMN, COUNT_COLUMN, SCALAR_COLUMN_COUNT, WEIGHT_COLUMN
-from daskmeans.points.centers import Centers
+from daskmeans.kernels.moves import compute_means
+from daskmeans.points.centers import NO_VECTOR, Centers
+
+
+class Update(NamedTuple):
+    values: np.ndarray
+    gains: np.ndarray  # per cluster: the inertia that the move saves with the labels unchanged
+    means: np.ndarray  # in the data's units, before the metric's projection
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -47,13 +55,12 @@ class Statistics:
     def inertia(self) -> float:
         return float(self.costs.sum())
 
-    def compute_means(self, centers: Centers) -> np.ndarray:
-        """Return the weighted mean of each cluster in the data's units, or its center if it has no weight."""
-        weights = self.weights[:, None]
-        means = self.totals[:, : centers.values.shape[1]] / np.where(weights > 0, weights, 1.0)
-        if centers.metric.scale is not None:
-            means /= centers.metric.scale
-        if self.is_sparse:
-            return np.where(weights > 0, means, centers.values)
-        means += centers.values
-        return means
+    def compute_update(self, centers: Centers) -> Update:
+        """Return the best centers for the labels that `centers` gave. A cluster without weight keeps its center."""
+        metric = centers.metric
+        scale = NO_VECTOR if metric.scale is None else metric.scale
+        means, gains = compute_means(self.totals, centers.values, scale, self.is_sparse)
+        if metric.name == "euclidean":
+            return Update(means, gains, means)
+        values = metric.project(means)
+        return Update(values, self.weights * metric.compute_gains(means, centers.values, values), means)

@@ -54,7 +54,7 @@ def check_invalid_rows(
 
 def check_weights(weights: Rows, get_indices: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
     """Return a block's weights as a float64 vector. Missing weights, valid only in omitted rows, become NaN."""
-    values = np.require(np.ma.filled(weights.astype(np.float64, copy=False), np.nan).reshape(-1), None, "CWE")
+    values = np.require(np.ma.filled(weights.astype(np.float64, copy=False), np.nan).reshape(-1), None, ["C", "W", "E"])
     if len(invalid := np.flatnonzero((values < 0) | (values == np.inf))):
         raise ValueError(
             f"sample_weight must be finite and not negative, but is {values[invalid[0]]} "
