@@ -1,6 +1,149 @@
-from daskmeans.algorithms.lloyd import run_lloyd
+"""``algorithm="auto"``: search on a weighted sample, then verify and finish on all rows."""
+
+import numpy as np
+
+from daskmeans.algorithms.effort import REFINEMENT_ROWS_PER_CENTER, Effort, plan_effort
+from daskmeans.algorithms.greedy import seed_greedily
+from daskmeans.algorithms.hartigan import run_transfers
+from daskmeans.algorithms.lloyd import Clustering, Observer, run_lloyd
+from daskmeans.algorithms.minibatch import anneal_centers
+from daskmeans.algorithms.sampling import count_affordable_rows
 from daskmeans.algorithms.seeding import choose_initial_centers
+from daskmeans.algorithms.seeds import derive_seed
+from daskmeans.algorithms.swaps import search_by_breathing, search_by_growth
+from daskmeans.algorithms.training import TrainingSet, open_training_set
+from daskmeans.io.checkpoint import Checkpoint
+from daskmeans.points.base import Points
+from daskmeans.points.centers import Centers
+
+_SEEDING_ROWS_PER_CENTER = 16
+_SEEDING_TRIAL_COUNT = 3  # The search repairs what more trials would avoid.
+_GROWTH_RATIO = 16  # of n_clusters to the seeded centers
+_PROBE_ROWS_PER_CENTER = 8
+_MAX_REFINEMENT_ITERATIONS = 100
+
+# A full inertia this far above the sample's estimate means that the sample missed costly rows.
+_MAX_ESTIMATE_ERROR = 0.03
+_MAX_SAMPLE_COUNT = 3
 
 
-def run_auto(points, init, n_clusters, max_iter, tol, seed, checkpoint, observe):
-    return run_lloyd(points, choose_initial_centers(points, init, n_clusters, seed), max_iter, tol, checkpoint, observe)
+def _seed_centers(training: TrainingSet, init: str, n_clusters: int, effort: Effort, seed: int) -> Centers:
+    if init.startswith("random"):
+        return choose_initial_centers(training.get_points(effort.search_rows), init, n_clusters, seed)
+    # The priority sample is the oversampling step of k-means||, so only the reduction by k-means++ remains.
+    row_count = effort.search_rows if init == "k-means++" else max(_SEEDING_ROWS_PER_CENTER * n_clusters, 1024)
+    return seed_greedily(training.get_rows(row_count), training.points.metric, n_clusters, seed, _SEEDING_TRIAL_COUNT)
+
+
+def search_centers(
+    training: TrainingSet, start: str | Centers, n_clusters: int, effort: Effort, seed: int
+) -> tuple[Centers, tuple[float, ...]]:
+    """Return centers near a good minimum, from a seeding method or earlier centers, and the estimated inertias."""
+    points = training.get_points(effort.search_rows)
+    if isinstance(start, str):
+        count = n_clusters if effort.breathing_passes else max(n_clusters // _GROWTH_RATIO, min(n_clusters, 32))
+        start = _seed_centers(training, start, count, effort, seed)
+    if effort.breathing_passes:
+        best = search_by_breathing(points, start, effort.breathing_passes, seed)
+        centers, estimates = best.get_updated_centers(), best.estimates
+    else:
+        centers, estimates = search_by_growth(points, start, n_clusters, seed)
+    if effort.batch_count:
+        centers = Centers(centers.values, centers.metric)  # Bounds do not pay on batches.
+        part = training.get_points(REFINEMENT_ROWS_PER_CENTER * n_clusters)
+        annealed, probe = (
+            anneal_centers(part, centers, effort.batch_count),
+            training.get_points(_PROBE_ROWS_PER_CENTER * n_clusters),
+        )
+        # Batches can do harm where a few heavy rows dominate. The margin allows for the probe's bias.
+        if probe.compute_statistics(annealed).inertia < 1.05 * probe.compute_statistics(centers).inertia:
+            centers = annealed
+    return centers, estimates
+
+
+def refine_centers(
+    training: TrainingSet, centers: Centers, effort: Effort, tol: float
+) -> tuple[Centers, tuple[float, ...]]:
+    """Converge on the training set, and return the centers for the first pass over all rows, and the inertias."""
+    points, estimates = training.points, ()
+    if training.is_complete:
+        if effort.hartigan_sweeps and points.metric.name == "euclidean":
+            centers = run_transfers(points, centers, points.compute_statistics(centers), effort.hartigan_sweeps)
+        clustering = run_lloyd(
+            points, centers, _MAX_REFINEMENT_ITERATIONS, 0 if effort.is_small else tol, has_momentum=True
+        )
+        return clustering.centers, tuple(inertia for inertia, _ in clustering.history[:-1])
+    for part in dict.fromkeys([training.get_points(REFINEMENT_ROWS_PER_CENTER * len(centers)), points]):
+        # Converging beyond a fraction of the sampling error gains nothing.
+        tolerance = max(0.2 * tol, 0.05 * len(centers) / part.row_count, 1e-5)
+        clustering = run_lloyd(part, centers, _MAX_REFINEMENT_ITERATIONS, tolerance, has_momentum=True)
+        centers, estimates = clustering.get_updated_centers(), (*estimates, clustering.updated_inertia)
+    return centers, estimates
+
+
+def _train_centers(
+    points: Points,
+    init: str | Centers,
+    previous: Centers | None,
+    n_clusters: int,
+    effort: Effort,
+    tol: float,
+    seed: int,
+    checkpoint: Checkpoint,
+) -> tuple[Centers, tuple[float, ...]]:
+    training = open_training_set(points, n_clusters, effort.sample_rows, seed, previous, checkpoint)
+    if isinstance(init, Centers):  # Moving given centers between clusters would lose their order.
+        return refine_centers(training, previous or init, effort, tol)
+    centers, estimates = search_centers(training, previous or init, n_clusters, effort, seed)
+    centers, refined_estimates = refine_centers(training, centers, effort, tol)
+    return centers, (*estimates, *refined_estimates)
+
+
+def run_auto(
+    points: Points,
+    init: str | np.ndarray,
+    n_clusters: int,
+    max_iter: int,
+    tol: float,
+    seed: int,
+    checkpoint: Checkpoint,
+    observe: Observer | None,
+) -> Clustering:
+    if n_clusters == 1:  # The mean is exact after one pass.
+        return run_lloyd(
+            points, points.build_centers(np.ones((1, points.feature_count))), max_iter, 1e-15, checkpoint, observe
+        )
+    effort, start = (
+        plan_effort(points.source, n_clusters, tol),
+        init if isinstance(init, str) else points.build_centers(init),
+    )
+    is_sampled = effort.sample_rows < points.row_count
+    attempt, centers, estimates, is_trained = 0, None, (), False
+    if state := checkpoint.restore():
+        attempt, centers = int(state["attempt"]), Centers(state["centers"], points.metric)
+        estimates, is_trained = tuple(state["estimates"].tolist()), bool(state["is_trained"])
+
+    def is_underestimated(clustering: Clustering) -> bool:
+        """Return whether the first pass shows that the sample missed costly rows, beyond its own optimism."""
+        margin = (
+            1
+            + _MAX_ESTIMATE_ERROR
+            + 4 * n_clusters / min(effort.sample_rows, count_affordable_rows(points.source, n_clusters))
+        )
+        can_retry = is_sampled and attempt + 1 < _MAX_SAMPLE_COUNT and len(clustering.history) == 1
+        return can_retry and clustering.inertia > margin * estimates[-1]
+
+    def observe_pass(clustering: Clustering) -> bool:
+        return is_underestimated(clustering) or (observe is not None and observe(clustering))
+
+    while True:
+        if centers is None or not is_trained:
+            sample_seed, stage = derive_seed(seed, attempt), checkpoint.enter("sample")
+            centers, estimates = _train_centers(points, start, centers, n_clusters, effort, tol, sample_seed, stage)
+            checkpoint.save(attempt=attempt, centers=centers.values, estimates=estimates, is_trained=True)
+        final_tol, stage = 0 if effort.is_small else tol, checkpoint.enter("lloyd")
+        clustering = run_lloyd(points, centers, max_iter, final_tol, stage, observe_pass, has_momentum=True)
+        if not is_underestimated(clustering):
+            return clustering._replace(estimates=estimates)
+        attempt, centers, is_trained = attempt + 1, clustering.centers, False
+        checkpoint.save(attempt=attempt, centers=centers.values, estimates=estimates, is_trained=False)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from daskmeans.algorithms.auto import run_auto
+from daskmeans.algorithms.hartigan import run_hartigan
 from daskmeans.algorithms.lloyd import Clustering, Observer, run_lloyd
 from daskmeans.algorithms.moments import compute_variances
 from daskmeans.algorithms.seeding import choose_initial_centers
@@ -44,6 +45,8 @@ def _run_once(
     else:
         centers = choose_initial_centers(points, init, n_clusters, seed, checkpoint.enter("seeding"))
         checkpoint.save(centers=centers.values)
+    if algorithm == "hartigan":
+        return run_hartigan(points, centers, max_iter, observe)
     return run_lloyd(points, centers, max_iter, tol, checkpoint.enter("lloyd"), observe)
 
 

@@ -2,20 +2,19 @@
 
 import numpy as np
 
+from daskmeans.algorithms.lloyd import Clustering, Observer, run_lloyd
 from daskmeans.kernels.hartigan import transfer_rows
 from daskmeans.kernels.pairwise import pack_panels
 from daskmeans.kernels.rows import describe_rows
+from daskmeans.points.base import Points
 from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
 from daskmeans.points.segment import load_dense
 from daskmeans.points.statistics import Statistics
 
 
-def run_transfers(points: MemoryPoints, centers: Centers, statistics: Statistics, max_sweeps: int) -> tuple[Centers, int]:
-    """Sweep over the dense rows, from their assignment to `centers`, until none moves.
-
-    Returns the cluster means and the number of sweeps.
-    """
+def run_transfers(points: MemoryPoints, centers: Centers, statistics: Statistics, max_sweeps: int) -> Centers:
+    """Sweep over the dense rows, from their assignment to `centers`, until none moves, and return the means."""
     segments = points.list_segments()
     labels = [segment.get_labels(centers).copy() for segment in segments]
     exact = centers.move_to(statistics.compute_update(centers).values).get_exact()
@@ -34,4 +33,18 @@ def run_transfers(points: MemoryPoints, centers: Centers, statistics: Statistics
             break
     points.rows_read += step
     means = panels.transpose(0, 2, 1).reshape(-1, panels.shape[1])[: len(centers), : points.feature_count]
-    return centers.move_to(means.copy() if points.metric.scale is None else means / points.metric.scale), step // points.row_count
+    return centers.move_to(means.copy() if points.metric.scale is None else means / points.metric.scale)
+
+
+def run_hartigan(points: Points, centers: Centers, max_iter: int, observe: Observer | None) -> Clustering:
+    """Return a minimum from which no single row's move lowers the inertia, unless `max_iter` sweeps do not reach it.
+
+    Lloyd's parallel passes, each of whose moves Hartigan's rule accepts too, do the bulk of the work first.
+    """
+    gathered = points.gather()
+    clustering = run_lloyd(gathered, centers, max_iter, 1e-4, observe=observe)
+    centers = run_transfers(gathered, clustering.centers, clustering.statistics, max_iter)
+    # At a minimum every row is nearest to its own mean, so this pass reproduces the labels.
+    result = run_lloyd(gathered, centers, 0, 0)
+    points.rows_read += gathered.rows_read
+    return result._replace(history=(*clustering.history, *result.history))

@@ -1,23 +1,37 @@
-"""Mini-batch updates with an annealed moving average (after e-means, arXiv 2611.09501)."""
+"""Mini-batch updates with an annealed moving average (after e-means, arXiv 2611.09501).
+
+The noise of small batches frees rows that hold a center near themselves, which in many dimensions leads to minima
+that Lloyd's algorithm does not reach.
+"""
 
 import math
 
 import numpy as np
 
+from daskmeans.algorithms.effort import BATCH_ROWS_PER_CENTER
 from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
+from daskmeans.points.statistics import Statistics
+
+_FIRST_MEMORY, _LAST_MEMORY = 0.4, 0.95
 
 
-def run_minibatches(
-    batches: list[MemoryPoints], centers: Centers, step_count: int, first_rate: float, last_rate: float
-) -> Centers:
-    """Cycle through `batches`, moving each center to a moving average of its rows whose rate decays as a cosine."""
+def update_online(centers: Centers, weights: np.ndarray, statistics: Statistics) -> tuple[Centers, np.ndarray]:
+    """Return the running means of rows of `weights` at `centers` and of the rows in `statistics` (MacQueen 1967)."""
+    values, weights = statistics.compute_update(centers).means, weights + statistics.weights
+    values -= centers.values
+    values *= (statistics.weights / np.where(weights > 0, weights, 1.0))[:, None]
+    values += centers.values
+    return centers.move_to(centers.metric.project(values)), weights
+
+
+def anneal_centers(points: MemoryPoints, centers: Centers, batch_count: int) -> Centers:
+    """Run `batch_count` updates whose memory of earlier batches grows along a cosine."""
+    # An odd stride is unlikely to match a period in the order of the rows.
+    stride = points.row_count // (BATCH_ROWS_PER_CENTER * len(centers)) | 1
     weights = np.zeros(len(centers))
-    for step in range(step_count):
-        rate = last_rate + (first_rate - last_rate) * (1 + math.cos(math.pi * step / step_count)) / 2
-        statistics = batches[step % len(batches)].compute_statistics(centers)
-        weights = (1 - rate) * weights + rate * statistics.weights
-        shifts = statistics.compute_update(centers).means - centers.values
-        shifts *= (rate * statistics.weights / np.maximum(weights, 1e-300))[:, None]
-        centers = centers.move_to(centers.metric.project(centers.values + shifts))
+    for step in range(batch_count):
+        statistics = points.select_batch(step % stride, stride, len(centers)).compute_statistics(centers)
+        memory = _LAST_MEMORY + (_FIRST_MEMORY - _LAST_MEMORY) * (1 + math.cos(math.pi * step / batch_count)) / 2
+        centers, weights = update_online(centers, memory * weights if step else statistics.weights, statistics)
     return centers

@@ -27,10 +27,13 @@ class Request(NamedTuple):
 
 
 def _raise_thresholds(table: np.ndarray, thresholds: np.ndarray, limit: int) -> np.ndarray:
-    if len(table) <= limit:
-        return thresholds
-    rank = len(table) - limit - 1
-    return np.maximum(thresholds, [np.partition(table[:, score] / table[:, 2], rank)[rank] for score in (0, 1)])
+    thresholds = thresholds.copy()
+    for score in (0, 1) if len(table) > limit else ():
+        priorities = table[:, score] / table[:, 2]
+        priorities = priorities[priorities > thresholds[score]]
+        if (rank := len(priorities) - limit - 1) >= 0:
+            thresholds[score] = np.partition(priorities, rank)[rank]
+    return thresholds
 
 
 def _find_kept_rows(table: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
@@ -61,17 +64,27 @@ class PrioritySample:
         pieces = []
         for rows, table in self.pieces:
             is_kept = _find_kept_rows(table, thresholds)
-            pieces.append((rows, table) if is_kept.all() else (rows.select(is_kept), table[is_kept]))
+            pieces.append(
+                (rows, table)
+                if is_kept.all()
+                else (rows.select(kept := np.flatnonzero(is_kept)), table.take(kept, axis=0))
+            )
         return PrioritySample([piece for piece in pieces if len(piece[1])] or pieces[:1], thresholds, limit)
+
+    def compact(self) -> PrioritySample:
+        """Return the sample as one piece in index order. This sample loses its pieces, to free their memory."""
+        indices = np.concatenate([rows.indices for rows, _ in self.pieces])
+        table = np.concatenate([table for _, table in self.pieces])[np.argsort(indices, kind="stable")]
+        rows = concatenate_row_sets([rows for rows, _ in self.pieces])
+        self.pieces.clear()
+        return PrioritySample([(rows, table)], self.thresholds, self.limit)
 
     def get_rows(self) -> RowSet:
         """Return the rows in index order, each weight divided by the row's probability of inclusion."""
-        row_sets = []
-        for rows, table in self.pieces:
-            with np.errstate(divide="ignore", invalid="ignore"):
-                probabilities = np.fmax(table[:, 0] / self.thresholds[0], table[:, 1] / self.thresholds[1])
-            row_sets.append(rows._replace(weights=rows.weights / np.minimum(probabilities, 1)))
-        return concatenate_row_sets(row_sets)
+        ((rows, table),) = self.pieces if len(self.pieces) == 1 else self.compact().pieces
+        with np.errstate(divide="ignore", invalid="ignore"):
+            probabilities = np.fmax(table[:, 0] / self.thresholds[0], table[:, 1] / self.thresholds[1])
+        return rows._replace(weights=rows.weights / np.minimum(probabilities, 1))
 
 
 def sample_segment(segment: Segment, labels: np.ndarray, costs: np.ndarray, request: Request) -> PrioritySample:

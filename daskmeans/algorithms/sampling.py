@@ -1,5 +1,7 @@
 """The weighted sample that stands in for the data during a search."""
 
+import math
+
 import numpy as np
 
 from daskmeans.algorithms.greedy import seed_greedily
@@ -10,17 +12,19 @@ from daskmeans.points.base import NO_ROWS_MESSAGE, Points, RowSet
 from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
 
-MAX_SAMPLE_BYTES = 384 * 2**20
-_MIN_SAMPLE_ROWS = 16_384
+# The hard limit: typical samples take half as much, because a row usually qualifies through both scores.
+_MAX_SAMPLE_BYTES = 768 * 2**20
 _SAMPLE_ROW_OVERHEAD = 48  # bytes: index, weights and scores
+ROWS_PER_SCORE = 0.75  # of the sample's rows
+_LIMIT_MARGIN = 1.2  # The pilot's thresholds usually keep the sample below its limit, which then costs nothing.
 
 _PILOT_RANGE_COUNT, _PILOT_RANGE_ROWS = 8, 512
 _MAX_PILOT_CENTERS = 32  # Scoring this many costs about as much as loading a row.
 
 
-def choose_sample_rows(source: Source, n_clusters: int, rows_per_center: int) -> int:
-    affordable = int(MAX_SAMPLE_BYTES / (source.row_bytes + _SAMPLE_ROW_OVERHEAD))
-    return max(min(max(rows_per_center * n_clusters, _MIN_SAMPLE_ROWS), affordable), 2 * n_clusters)
+def count_affordable_rows(source: Source, n_clusters: int) -> int:
+    row_bytes = (source.row_bytes + _SAMPLE_ROW_OVERHEAD) * 2 * ROWS_PER_SCORE * _LIMIT_MARGIN
+    return max(int(_MAX_SAMPLE_BYTES / row_bytes), 2 * n_clusters)
 
 
 def take_valid_rows(points: Points, indices: np.ndarray) -> RowSet:
@@ -50,7 +54,7 @@ def _estimate_threshold(scores: np.ndarray, fraction: float) -> float:
 def draw_sample(
     points: Points, n_clusters: int, row_count: int, seed: int, centers: Centers | None = None
 ) -> PrioritySample:
-    """Draw at most `row_count` rows, favoring those far from `centers` or, by default, from a pilot's centers."""
+    """Draw about `row_count` rows, favoring those far from `centers` or, by default, from a pilot's centers."""
     pilot = read_pilot_rows(points, derive_seed(seed, "pilot"))
     if centers is None:
         centers = seed_greedily(pilot, points.metric, min(n_clusters, _MAX_PILOT_CENTERS), seed, trial_count=2)
@@ -59,19 +63,22 @@ def draw_sample(
     # Half of the coverage is uniform; the other half is the same for every cluster.
     coverage = 1 + cluster_weights.mean() / np.maximum(cluster_weights, np.median(pilot.weights))
     # The pilot's thresholds let blocks emit only a little more than the sample needs.
-    limit, scores = row_count // 2, pilot.weights * (len(pilot.indices) / points.row_count)
-    fraction = 1.25 * limit / points.row_count
+    expected_count = ROWS_PER_SCORE * min(row_count, count_affordable_rows(points.source, n_clusters))
+    limit, fraction = math.ceil(_LIMIT_MARGIN * expected_count), expected_count / points.row_count
+    scores = pilot.weights * (len(pilot.indices) / points.row_count)
     thresholds = np.array([_estimate_threshold(scores * each, fraction) for each in (costs, coverage[labels])])
     request = Request(derive_seed(seed, "sample"), coverage, thresholds, limit)
     sample = draw_priority_sample(points, centers, request)
     if len(sample) < limit / 8 and thresholds.any():  # The pilot's weights or costs were far above the others.
         sample = draw_priority_sample(points, centers, request._replace(thresholds=np.zeros(2)))
+    if not len(sample):
+        raise ValueError(NO_ROWS_MESSAGE)
     return sample
 
 
 def collect_rows(points: Points, n_clusters: int, row_count: int, seed: int) -> RowSet:
     """Return the valid rows if there are at most `row_count`, and otherwise a weighted sample."""
-    if points.row_count > row_count:
+    if points.row_count > min(row_count, count_affordable_rows(points.source, n_clusters)):
         return draw_sample(points, n_clusters, row_count, seed).get_rows()
     rows = take_valid_rows(points, np.arange(points.row_count))
     if not len(rows.indices):

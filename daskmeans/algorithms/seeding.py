@@ -6,7 +6,7 @@ import numpy as np
 
 from daskmeans.algorithms.greedy import seed_greedily
 from daskmeans.algorithms.priority import PrioritySample, Request, draw_rows, sample_segment
-from daskmeans.algorithms.sampling import choose_sample_rows, collect_rows
+from daskmeans.algorithms.sampling import collect_rows
 from daskmeans.algorithms.seeds import derive_seed
 from daskmeans.io.checkpoint import NO_CHECKPOINT, Checkpoint
 from daskmeans.kernels.random import draw_uniforms
@@ -87,7 +87,7 @@ def choose_initial_centers(
     if init == "k-means||":
         return seed_scalably(points, n_clusters, seed, checkpoint)
     if init == "k-means++":
-        candidates = collect_rows(points, n_clusters, choose_sample_rows(points.source, n_clusters, 256), seed)
+        candidates = collect_rows(points, n_clusters, max(256 * n_clusters, 2**16), seed)
         return seed_greedily(candidates, points.metric, n_clusters, seed)
     if init == "random-partition":
         return seed_by_partition(points, n_clusters, seed)

@@ -58,6 +58,19 @@ def _measure_parent_costs(centers: Centers, halves: Statistics) -> np.ndarray:
     return statistics.costs - statistics.compute_update(centers).gains
 
 
+def split_centers(centers: Centers, splits: Splits, clusters: np.ndarray) -> Centers:
+    """Replace each of `clusters` by its first child, and append the second children."""
+    values = np.concatenate([centers.values, splits.children[clusters, 1]])
+    values[clusters] = splits.children[clusters, 0]
+    return Centers(values, centers.metric)
+
+
+def merge_pair(values: np.ndarray, weights: np.ndarray, cluster: int, partner: int) -> None:
+    """Move `partner` to the weighted mean of both centers, and add the weight of `cluster` to it."""
+    weights[partner] += weights[cluster]
+    values[partner] += weights[cluster] / weights[partner] * (values[cluster] - values[partner])
+
+
 class Merges(NamedTuple):
     """For each cluster: the cheapest one to merge it with, and Ward's estimate of the inertia that this adds."""
 
@@ -73,7 +86,7 @@ def propose_merges(centers: Centers, weights: np.ndarray) -> Merges:
 
     def find_segment_partners(segment: Segment) -> None:
         for start in range(0, len(segment), step):
-            part = segment.select(slice(start, start + step))
+            part = segment.slice_rows(start, start + step)
             part.compute_all_costs(centers, False, costs := np.empty((len(part), count)))
             find_partners(costs, weights, part.positions.start, *merges)
 

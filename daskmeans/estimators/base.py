@@ -170,7 +170,7 @@ class CenterModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
 
     def _store_clustering(self, points: Points, clustering: Clustering) -> None:
         """Set the fitted attributes, all of which describe `clustering.centers`."""
-        source, (centers, statistics, history, estimates) = points.source, clustering
+        source, (centers, statistics, _, history, estimates) = points.source, clustering
         row_map = RowMap(fill_labels, centers, np.int32)
         if source.is_in_memory and isinstance(points, MemoryPoints):
             labels = row_map.apply(points)

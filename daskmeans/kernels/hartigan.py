@@ -68,7 +68,10 @@ def transfer_rows(
                 row += 1
                 if label < 0 or not 0 < weight < cluster_weights[label] * (1 - 1e-9):
                     continue
-                best, limit = label, distances[index, label] * cluster_weights[label] / (cluster_weights[label] - weight)
+                best, limit = (
+                    label,
+                    distances[index, label] * cluster_weights[label] / (cluster_weights[label] - weight),
+                )
                 limit *= 1 - _MIN_RELATIVE_GAIN
                 distances[index, label] = math.inf
                 for first in range(0, len(cluster_weights), PANEL_SIZE):
@@ -77,7 +80,11 @@ def transfer_rows(
                     limits = (totals + simd.splat(weight, PANEL_SIZE)) * simd.splat(limit, PANEL_SIZE)
                     if simd.is_any_less(costs * totals, limits):
                         for cluster in range(first, first + PANEL_SIZE):
-                            cost = distances[index, cluster] * cluster_weights[cluster] / (cluster_weights[cluster] + weight)
+                            cost = (
+                                distances[index, cluster]
+                                * cluster_weights[cluster]
+                                / (cluster_weights[cluster] + weight)
+                            )
                             best, limit = (cluster, cost) if cost < limit else (best, limit)
                 if best != label:
                     _add_row(simd.advance(values, index * width), -weight, panels, cluster_weights, label)

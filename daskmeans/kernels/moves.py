@@ -21,7 +21,9 @@ def compute_means(
         weight, square = totals[cluster, WEIGHT_COLUMN - SCALAR_COLUMN_COUNT], 0.0
         for feature in range(centers.shape[1]):
             center, factor = centers[cluster, feature], scale[feature] if len(scale) else 1.0
-            mean = totals[cluster, feature] / (weight * factor) + (0.0 if is_sparse else center) if weight > 0 else center
+            mean = (
+                totals[cluster, feature] / (weight * factor) + (0.0 if is_sparse else center) if weight > 0 else center
+            )
             means[cluster, feature] = mean
             square += ((mean - center) * factor) ** 2
         gains[cluster] = weight * square

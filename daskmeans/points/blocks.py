@@ -37,11 +37,18 @@ def choose_segment_rows(source: Source, n_clusters: int) -> int:
 
 
 class Block(list[Segment]):
-    """The segments of one block."""
+    """`whole` split into segments of equal size, which are views of it."""
 
-    def __init__(self, segments: Iterable[Segment] = (), byte_count: float = 0) -> None:
-        super().__init__(segments)
-        self.byte_count = byte_count
+    def __init__(self, whole: Segment, segment_rows: int, byte_count: float) -> None:
+        count = max(round(len(whole) / segment_rows), 1)
+        step = -(-len(whole) // (count + count % 2))  # an even count suits the usual numbers of cores
+        super().__init__(
+            [whole] if count == 1 else (whole.slice_rows(start, start + step) for start in range(0, len(whole), step))
+        )
+        self.whole, self.segment_rows, self.byte_count = whole, segment_rows, byte_count
+
+    def __reduce__(self) -> tuple:
+        return Block, (self.whole, self.segment_rows, self.byte_count)
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,33 +100,10 @@ class BlockPlan:
         return regions
 
     def build_block(self, region: Region, rows: Rows, weights: Rows | None = None) -> Block:
-        """Split `rows` into segments of equal size, without copying them."""
         origin, row_count = Origin(region, self.row_shape), rows.shape[0]
         vector = NO_VECTOR if weights is None else check_weights(weights, origin.get_indices)
-        segment_count = max(round(row_count / self.segment_rows), 1)
-        if segment_count > 1:
-            segment_count += segment_count % 2  # an even count suits the usual numbers of cores
-        step = max(-(-row_count // segment_count), 1)
-        spans = [range(start, min(start + step, row_count)) for start in range(0, row_count, step)]
-        segments = (
-            Segment(
-                _slice_rows(rows, span), vector[span.start : span.stop], origin, span, self.omits_nan, self.memo_bytes
-            )
-            for span in spans
-        )
-        return Block(segments, row_count * (self.row_bytes + self.memo_bytes) + vector.nbytes)
-
-
-def _slice_rows(rows: Rows, span: range) -> Rows:
-    if len(span) == rows.shape[0]:
-        return rows
-    if isinstance(rows, np.ndarray):
-        return rows[span.start : span.stop]
-    # SciPy's slicing and its constructor both copy the stored values.
-    offsets, view = rows.indptr[span.start : span.stop + 1], type(rows)((len(span), rows.shape[1]), dtype=rows.dtype)
-    view.indptr = offsets - offsets[0]
-    view.indices, view.data = rows.indices[offsets[0] : offsets[-1]], rows.data[offsets[0] : offsets[-1]]
-    return view
+        whole = Segment(rows, vector, origin, range(row_count), self.omits_nan, self.memo_bytes)
+        return Block(whole, self.segment_rows, row_count * (self.row_bytes + self.memo_bytes) + vector.nbytes)
 
 
 def reduce_tree[Result](results: Iterable[Result], merge: Callable[[Result, Result], Result]) -> Result:

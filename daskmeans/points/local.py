@@ -66,16 +66,15 @@ class MemoryPoints(Points):
         result = self.map_rows(fill, centers, [("label", np.int32), ("cost", np.float64)])
         return result["label"], result["cost"]
 
-    def split_batches(self, count: int) -> list[MemoryPoints]:
-        """Return `count` views that each hold every `count`-th row, so that sorted data give mixed batches."""
-        batches = []
-        for offset in range(count):
-            segments = [
-                segment.select(slice((offset - segment.get_indices(np.zeros(1, int))[0]) % count, None, count))
-                for segment in self.list_segments()
-            ]
-            batches.append(MemoryPoints(self.source, self.plan, self.metric, [Block(filter(len, segments))]))
-        return batches
+    def select_batch(self, offset: int, stride: int, n_clusters: int) -> MemoryPoints:
+        """Return every `stride`-th row from `offset`, so that sorted data give mixed batches."""
+        if stride == 1:
+            return self
+        if len(self.blocks) > 1:
+            _, rows, weights = self.take(np.arange(offset, self.row_count, stride))
+        else:
+            rows, weights = (each[offset::stride] for each in (self.blocks[0].whole.rows, self.blocks[0].whole.weights))
+        return MemoryPoints.from_rows(rows, weights if len(weights) else None, self.metric, n_clusters)
 
     def list_segments(self) -> list[Segment]:
         return [segment for block in self.blocks for segment in block]

@@ -77,7 +77,8 @@ class Segment:
         omits_nan: bool,
         memo_bytes: float = 0,
     ) -> None:
-        self.rows, self.weights, self.origin, self.positions = rows, weights, origin, positions
+        self.rows, self.origin, self.positions = rows, origin, positions
+        self.weights = weights if weights.flags.writeable else weights.copy()  # Read-only arrays compile again.
         self.omits_nan, self.memo_bytes = omits_nan, memo_bytes
         self.weightless_rows = np.flatnonzero(np.isnan(weights)) if len(weights) else _NO_ROWS
         self._checksum: int | None = None
@@ -95,8 +96,8 @@ class Segment:
 
     def get_indices(self, selection: np.ndarray | None = None) -> np.ndarray:
         """Return the global indices of all rows, or of those at `selection`."""
-        start, stop, step = self.positions.start, self.positions.stop, self.positions.step
-        return self.origin.get_indices(np.arange(start, stop, step) if selection is None else start + selection * step)
+        start, stop = self.positions.start, self.positions.stop
+        return self.origin.get_indices(np.arange(start, stop) if selection is None else start + selection)
 
     def get_checksum(self) -> int:
         """Return a checksum of the rows, the weights and their position."""
@@ -123,10 +124,17 @@ class Segment:
         rows = self.rows[selection] if self.is_sparse else load_dense(self.rows[selection])
         return rows, self.weights[selection] if len(self.weights) else np.ones(len(selection))
 
-    def select(self, selection: slice) -> Segment:
-        weights = np.ascontiguousarray(self.weights[selection])
-        rows, positions = self.rows[selection], self.positions[selection]
-        return Segment(rows, weights, self.origin, positions, self.omits_nan, self.memo_bytes)
+    def slice_rows(self, start: int, stop: int) -> Segment:
+        """Return a view of a range of rows."""
+        positions = self.positions[start:stop]
+        if self.is_sparse:  # SciPy's slicing and its constructor both copy the stored values.
+            offsets = self.rows.indptr[start : start + len(positions) + 1]
+            rows = type(self.rows)((len(positions), self.rows.shape[1]), dtype=self.rows.dtype)
+            rows.indptr, stored = offsets - offsets[0], slice(offsets[0], offsets[-1])
+            rows.indices, rows.data = self.rows.indices[stored], self.rows.data[stored]
+        else:
+            rows = self.rows[start:stop]
+        return Segment(rows, self.weights[start:stop], self.origin, positions, self.omits_nan, self.memo_bytes)
 
     def get_labels(self, centers: Centers) -> np.ndarray:
         """Return the labels, which the next pass may overwrite."""

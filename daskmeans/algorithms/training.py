@@ -1,0 +1,69 @@
+"""The rows in the client's memory on which ``algorithm="auto"`` searches: a weighted sample, or all rows."""
+
+import numpy as np
+
+from daskmeans.algorithms.priority import PrioritySample
+from daskmeans.algorithms.sampling import ROWS_PER_SCORE, collect_rows, draw_sample
+from daskmeans.io.checkpoint import Checkpoint
+from daskmeans.io.source import BLOCK_BYTES
+from daskmeans.points.base import Points, RowSet, pack_row_set, unpack_row_set
+from daskmeans.points.centers import Centers
+from daskmeans.points.local import MemoryPoints
+
+_MIN_SUBSET_SAVING = 4096  # rows; drawing a subset costs about as much as seeding on this many
+
+
+class TrainingSet:
+    """`points`, and nested priority samples of them for the stages that need fewer rows."""
+
+    def __init__(self, points: MemoryPoints, sample: PrioritySample | None, n_clusters: int, seed: int) -> None:
+        self.points, self.is_complete = points, sample is None
+        self._sample, self._n_clusters, self._seed = sample, n_clusters, seed
+        self._subsets: list[PrioritySample] = []
+
+    def _is_whole(self, row_count: int) -> bool:
+        return self.points.row_count <= max(2 * row_count, row_count + _MIN_SUBSET_SAVING * self.is_complete)
+
+    def get_rows(self, row_count: int) -> RowSet:
+        """Return about `row_count` valid rows, whose weights stand for all rows."""
+        if self._is_whole(row_count):
+            if self.is_complete:
+                return collect_rows(self.points, self._n_clusters, self.points.row_count, self._seed)
+            row_count = 2 * self.points.row_count
+        if self._sample is None:
+            self._sample = draw_sample(self.points, self._n_clusters, row_count, self._seed).compact()
+        limit = int(ROWS_PER_SCORE * row_count)
+        parent = min((each for each in self._subsets if each.limit >= limit), key=len, default=self._sample)
+        self._subsets.append(parent.shrink(limit))
+        return self._subsets[-1].get_rows()
+
+    def get_points(self, row_count: int) -> MemoryPoints:
+        """Return about `row_count` rows. Without a sample, the first request for a subset must be the largest."""
+        if self._is_whole(row_count):
+            return self.points
+        return _hold_rows(self.get_rows(row_count), self.points, self._n_clusters)
+
+
+def _hold_rows(rows: RowSet, points: Points, n_clusters: int) -> MemoryPoints:
+    return MemoryPoints.from_rows(rows.rows, rows.weights, points.metric, n_clusters)
+
+
+def open_training_set(
+    points: Points, n_clusters: int, row_count: int, seed: int, centers: Centers | None, checkpoint: Checkpoint
+) -> TrainingSet:
+    """Read all rows or, if there are more than `row_count`, a sample that favors those far from `centers`."""
+    if row_count >= points.row_count:
+        gathered = points.gather()
+        points.rows_read += points.row_count
+        if points.verify_checksum is not None:
+            points.verify_checksum(sum(segment.get_checksum() for segment in gathered.list_segments()))
+        if len(gathered.blocks) > 1 and points.row_count * points.source.row_bytes <= BLOCK_BYTES:
+            gathered = _hold_rows(gathered.take(np.arange(points.row_count)), points, n_clusters)
+        return TrainingSet(gathered, None, n_clusters, seed)
+    if state := checkpoint.restore():
+        sample = PrioritySample([(unpack_row_set(state), state["table"])], state["thresholds"], int(state["limit"]))
+    else:
+        sample = draw_sample(points, n_clusters, row_count, seed, centers).compact()
+        ((rows, table),) = sample.pieces
+        checkpoint.save(table=table, thresholds=sample.thresholds, limit=sample.limit, **pack_row_set(rows))
+    return TrainingSet(_hold_rows(sample.get_rows(), points, n_clusters), sample, n_clusters, seed)
