@@ -45,6 +45,7 @@ services:
       - --model=model.npz
       - --labels=labels.zarr
       - --checkpoint=checkpoint.npz
+      - --overwrite # A resumed job may already have saved the model.
       - --scheduler=tcp://scheduler:8786
     depends_on:
       - worker

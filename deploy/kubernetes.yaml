@@ -43,6 +43,7 @@ spec:
             - --model=s3://lake/model.npz
             - --labels=s3://lake/labels.zarr
             - --checkpoint=s3://lake/checkpoint.npz
+            - --overwrite # A resumed job may already have saved the model.
             - --scheduler=$(DASK_SCHEDULER_ADDRESS)
             - --connect-timeout=600
           envFrom: &credentials

@@ -1,6 +1,6 @@
 #!/bin/bash
 # One fit in one Slurm allocation, with one Dask worker per task. The arguments go to `daskmeans fit`:
-#   sbatch --ntasks=32 deploy/slurm.sh points.zarr -k 64 --labels labels.zarr --checkpoint checkpoint.npz
+#   sbatch --ntasks=32 deploy/slurm.sh points.zarr -k 64 --labels labels.zarr --checkpoint checkpoint.npz --overwrite
 # Submit it from a directory that all nodes share, with the Python environment activated.
 #SBATCH --job-name=daskmeans
 #SBATCH --ntasks=4

@@ -90,6 +90,8 @@ class ClusterOptions:
             threads_per_worker=self.threads_per_worker,
             memory_limit=self.memory_limit or "auto",
             silence_logs=logging.CRITICAL,  # A failed task's error reaches the client, which reports it once.
+            # Zarr leaves its S3 sessions open, which asyncio reports as each worker exits.
+            preload="import logging; logging.getLogger('asyncio').setLevel(logging.CRITICAL)",
         )
         print_notice(f"Started {self.workers} local workers. Dashboard: {cluster.dashboard_link}")
         return cluster

@@ -1,3 +1,5 @@
+import itertools
+import signal
 import socket
 from pathlib import Path
 
@@ -5,7 +7,7 @@ import numpy as np
 import pytest
 
 from daskmeans import KMeans
-from daskmeans.io import writing
+from daskmeans.io import atomic, writing
 
 
 @pytest.mark.parametrize(
@@ -90,3 +92,18 @@ def test_unreachable_scheduler(run_cli):
         address = f"tcp://127.0.0.1:{reserved.getsockname()[1]}"
         result = run_cli(f"fit points.zarr -k 3 --scheduler {address} --connect-timeout 0.2", exit_code=1)
     assert f"Cannot connect to the scheduler at {address}" in result.stderr
+
+
+def test_sigterm_during_a_save_keeps_the_last_checkpoint(run_cli, run_json, monkeypatch):
+    flush_counter = itertools.count()
+
+    def terminate_on_third_save(path):
+        if path.is_file() and next(flush_counter) == 2:
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(atomic, "flush_to_disk", terminate_on_third_save)
+    command = "fit points.zarr -k 9 --algorithm lloyd --tol 0 --random-state 0"
+    run_cli(f"{command} --checkpoint state.npz", exit_code=143)
+    assert sorted(path.name for path in Path().iterdir()) == ["points.zarr", "state.npz"]
+    resumed, undisturbed = run_json(f"{command} --checkpoint state.npz"), run_json(command)
+    assert (resumed["inertia"], resumed["cluster_sizes"]) == (undisturbed["inertia"], undisturbed["cluster_sizes"])
