@@ -52,7 +52,7 @@ def search_centers(
         centers = Centers(centers.values, centers.metric)  # Bounds do not pay on batches.
         part = training.get_points(REFINEMENT_ROWS_PER_CENTER * n_clusters)
         annealed, probe = (
-            anneal_centers(part, centers, effort.batch_count),
+            anneal_centers(part, centers, effort.batch_rows, effort.batch_count),
             training.get_points(_PROBE_ROWS_PER_CENTER * n_clusters),
         )
         # Batches can do harm where a few heavy rows dominate. The margin allows for the probe's bias.
@@ -75,7 +75,7 @@ def refine_centers(
         return clustering.centers, tuple(inertia for inertia, _ in clustering.history[:-1])
     for part in dict.fromkeys([training.get_points(REFINEMENT_ROWS_PER_CENTER * len(centers)), points]):
         # Converging beyond a fraction of the sampling error gains nothing.
-        tolerance = max(0.2 * tol, 0.05 * len(centers) / part.row_count, 1e-5)
+        tolerance = max(0.2 * tol, (0.5 if effort.batch_count else 0.05) * len(centers) / part.row_count, 1e-5)
         clustering = run_lloyd(part, centers, _MAX_REFINEMENT_ITERATIONS, tolerance, has_momentum=True)
         centers, estimates = clustering.get_updated_centers(), (*estimates, clustering.updated_inertia)
     return centers, estimates

@@ -34,7 +34,7 @@ def seed_greedily(candidates: RowSet, metric: Metric, n_clusters: int, seed: int
     chosen = _draw_positions(weights, 1, generator)
     costs = points.map_rows(fill_costs, points.build_centers(rows[chosen]), np.float64, 1).reshape(-1)
     while len(chosen) < n_clusters:
-        step = min(max(min(len(chosen) // 2, (n_clusters - len(chosen)) // 2), 1), max_step)
+        step = min(max(min(len(chosen), (n_clusters - len(chosen)) * 2 // 3), 1), max_step)
         trials = _draw_positions(weights * costs, step * trial_count, generator)
         if not len(trials):
             break

@@ -8,7 +8,6 @@ import math
 
 import numpy as np
 
-from daskmeans.algorithms.effort import BATCH_ROWS_PER_CENTER
 from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
 from daskmeans.points.statistics import Statistics
@@ -25,10 +24,10 @@ def update_online(centers: Centers, weights: np.ndarray, statistics: Statistics)
     return centers.move_to(centers.metric.project(values)), weights
 
 
-def anneal_centers(points: MemoryPoints, centers: Centers, batch_count: int) -> Centers:
+def anneal_centers(points: MemoryPoints, centers: Centers, batch_rows: int, batch_count: int) -> Centers:
     """Run `batch_count` updates whose memory of earlier batches grows along a cosine."""
     # An odd stride is unlikely to match a period in the order of the rows.
-    stride = points.row_count // (BATCH_ROWS_PER_CENTER * len(centers)) | 1
+    stride = points.row_count // batch_rows | 1
     weights = np.zeros(len(centers))
     for step in range(batch_count):
         statistics = points.select_batch(step % stride, stride, len(centers)).compute_statistics(centers)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskmeans.kernels.random import select_rows
+from daskmeans.kernels.random import draw_uniforms, select_rows
 from daskmeans.points.base import NO_ROWS_MESSAGE, Points, Reduction, RowSet, concatenate_row_sets
 from daskmeans.points.centers import Centers
 from daskmeans.points.segment import Segment
@@ -27,29 +27,29 @@ class Request(NamedTuple):
 
 
 def _raise_thresholds(table: np.ndarray, thresholds: np.ndarray, limit: int) -> np.ndarray:
+    """Return the lowest thresholds, not below the given ones, that at most `limit` rows exceed."""
     thresholds = thresholds.copy()
-    for score in (0, 1) if len(table) > limit else ():
-        priorities = table[:, score] / table[:, 2]
-        priorities = priorities[priorities > thresholds[score]]
-        if (rank := len(priorities) - limit - 1) >= 0:
-            thresholds[score] = np.partition(priorities, rank)[rank]
+    for score in (0, 1):
+        if np.count_nonzero(table[score] > thresholds[score]) > limit:
+            rank = table.shape[1] - limit - 1
+            thresholds[score] = np.partition(table[score], rank)[rank]
     return thresholds
 
 
 def _find_kept_rows(table: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
-    return (table[:, 0] / table[:, 2] > thresholds[0]) | (table[:, 1] / table[:, 2] > thresholds[1])
+    return np.flatnonzero((table[0] > thresholds[0]) | (table[1] > thresholds[1]))
 
 
 @dataclass(frozen=True, eq=False)
 class PrioritySample:
-    """Pieces of a sample, each with its rows' (score, score, uniform) table. Merging in any order gives one result."""
+    """Pieces of a sample, each with its rows' (priority, priority, uniform) table. Merging in any order gives one result."""
 
     pieces: list[tuple[RowSet, np.ndarray]]
     thresholds: np.ndarray
     limit: int
 
     def __len__(self) -> int:
-        return sum(len(table) for _, table in self.pieces)
+        return sum(table.shape[1] for _, table in self.pieces)
 
     def __sizeof__(self) -> int:
         return sum(getattr(rows.rows, "nbytes", 0) + 2 * table.nbytes for rows, table in self.pieces)
@@ -60,44 +60,45 @@ class PrioritySample:
 
     def shrink(self, limit: int) -> PrioritySample:
         """Return the sample that a pass with this `limit` would draw."""
-        thresholds = _raise_thresholds(np.concatenate([table for _, table in self.pieces]), self.thresholds, limit)
-        pieces = []
+        thresholds, pieces = _raise_thresholds(self._join_tables(), self.thresholds, limit), []
         for rows, table in self.pieces:
-            is_kept = _find_kept_rows(table, thresholds)
+            kept = _find_kept_rows(table, thresholds)
             pieces.append(
-                (rows, table)
-                if is_kept.all()
-                else (rows.select(kept := np.flatnonzero(is_kept)), table.take(kept, axis=0))
+                (rows, table) if len(kept) == table.shape[1] else (rows.select(kept), table.take(kept, axis=1))
             )
-        return PrioritySample([piece for piece in pieces if len(piece[1])] or pieces[:1], thresholds, limit)
+        return PrioritySample([piece for piece in pieces if piece[1].size] or pieces[:1], thresholds, limit)
+
+    def _join_tables(self) -> np.ndarray:
+        return (
+            self.pieces[0][1] if len(self.pieces) == 1 else np.concatenate([table for _, table in self.pieces], axis=1)
+        )
 
     def compact(self) -> PrioritySample:
-        """Return the sample as one piece in index order. This sample loses its pieces, to free their memory."""
-        indices = np.concatenate([rows.indices for rows, _ in self.pieces])
-        table = np.concatenate([table for _, table in self.pieces])[np.argsort(indices, kind="stable")]
-        rows = concatenate_row_sets([rows for rows, _ in self.pieces])
-        self.pieces.clear()
-        return PrioritySample([(rows, table)], self.thresholds, self.limit)
+        """Join the pieces in index order, in place, which frees their memory."""
+        self.pieces.sort(key=lambda piece: piece[0].indices[:1].tolist())
+        indices, table = np.concatenate([rows.indices for rows, _ in self.pieces]), self._join_tables()
+        if (indices[1:] < indices[:-1]).any():
+            table = table.take(np.argsort(indices), axis=1)
+        self.pieces[:] = [(concatenate_row_sets([rows for rows, _ in self.pieces]), table)]
+        return self
 
     def get_rows(self) -> RowSet:
         """Return the rows in index order, each weight divided by the row's probability of inclusion."""
         ((rows, table),) = self.pieces if len(self.pieces) == 1 else self.compact().pieces
         with np.errstate(divide="ignore", invalid="ignore"):
-            probabilities = np.fmax(table[:, 0] / self.thresholds[0], table[:, 1] / self.thresholds[1])
+            probabilities = table[2] * np.fmax(table[0] / self.thresholds[0], table[1] / self.thresholds[1])
         return rows._replace(weights=rows.weights / np.minimum(probabilities, 1))
 
 
 def sample_segment(segment: Segment, labels: np.ndarray, costs: np.ndarray, request: Request) -> PrioritySample:
     indices = segment.get_indices()
-    positions, table = select_rows(
-        request.seed, indices, labels, costs, segment.weights, request.coverage, request.thresholds
-    )
-    thresholds = _raise_thresholds(table, request.thresholds, request.limit)
-    is_kept = _find_kept_rows(table, thresholds)
-    positions = positions[is_kept]
-    return PrioritySample(
-        [(RowSet(indices[positions], *segment.take(positions)), table[is_kept])], thresholds, request.limit
-    )
+    uniforms = draw_uniforms(request.seed, indices)
+    positions, table = select_rows(uniforms, labels, costs, segment.weights, request.coverage, request.thresholds)
+    thresholds = request.thresholds
+    if len(positions) > request.limit:
+        kept = _find_kept_rows(table, thresholds := _raise_thresholds(table, thresholds, request.limit))
+        positions, table = positions[kept], table.take(kept, axis=1)
+    return PrioritySample([(RowSet(indices[positions], *segment.take(positions)), table)], thresholds, request.limit)
 
 
 def _assign_and_sample(segment: Segment, argument: tuple[Centers, Request]) -> PrioritySample:

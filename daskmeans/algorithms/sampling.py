@@ -36,8 +36,9 @@ def take_valid_rows(points: Points, indices: np.ndarray) -> RowSet:
 def read_pilot_rows(points: Points, seed: int) -> RowSet:
     """Return rows from a few evenly spaced ranges, so that few blocks are read."""
     starts = (2 * np.arange(_PILOT_RANGE_COUNT) + 1) * (points.row_count // (2 * _PILOT_RANGE_COUNT))
-    indices = np.unique(starts[:, None] + np.arange(_PILOT_RANGE_ROWS))
-    pilot = take_valid_rows(points, indices[indices < points.row_count])
+    indices = (starts[:, None] + np.arange(min(_PILOT_RANGE_ROWS, max(points.row_count // 128, 1)))).ravel()
+    indices = indices if starts[0] else np.arange(points.row_count)
+    pilot = take_valid_rows(points, indices)
     if len(pilot.indices):
         return pilot._replace(weights=pilot.weights * (points.row_count / len(indices)))
     return draw_rows(points, len(indices), seed)
@@ -80,6 +81,13 @@ def collect_rows(points: Points, n_clusters: int, row_count: int, seed: int) -> 
     """Return the valid rows if there are at most `row_count`, and otherwise a weighted sample."""
     if points.row_count > min(row_count, count_affordable_rows(points.source, n_clusters)):
         return draw_sample(points, n_clusters, row_count, seed).get_rows()
+    if isinstance(points, MemoryPoints) and len(points.blocks) == 1:  # A view will do if every row is valid.
+        whole, statistics = points.blocks[0].whole, points.compute_statistics(points.build_unit_centers(1), "validate")
+        if not statistics.omitted_count and whole.weights.all():
+            return RowSet(
+                np.arange(len(whole)), whole.rows, whole.weights if len(whole.weights) else np.ones(len(whole))
+            )
+        points.rows_read -= points.row_count
     rows = take_valid_rows(points, np.arange(points.row_count))
     if not len(rows.indices):
         raise ValueError(NO_ROWS_MESSAGE)

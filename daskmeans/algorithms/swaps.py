@@ -13,7 +13,7 @@ from daskmeans.points.local import MemoryPoints
 _TRIAL_TOLERANCE = 1e-3
 _MAX_TRIAL_ITERATIONS = 12
 _HOPELESS_GAINS = 10  # A trial ends when it trails the best inertia by this many times its next gain.
-_SEPARATION = 0.15  # No trial succeeds if every split gains less than this fraction of the cheapest merge.
+_SEPARATION = 0.1  # No trial succeeds if every split gains less than this fraction of the cheapest merge.
 
 _GROWTH_FACTOR = 1.5
 _EXCHANGE_ROWS_PER_CENTER = 44  # With fewer, noise decides which clusters split and merge.
@@ -52,10 +52,13 @@ def search_by_breathing(points: MemoryPoints, centers: Centers, pass_count: int,
     estimates, spent, failure_count = [best.updated_inertia], len(best.history), 0
     max_count = min(max(n_clusters // 6, 4), max(n_clusters // 2, 1))
 
+    # Trials cost little on few rows. On many, repeated failures are good evidence of a minimum.
+    max_failures = 4 if points.row_count > 8192 else 12
+
     def is_hopeless(trial: Clustering) -> bool:
         return len(trial.history) > 1 and trial.updated_inertia - best.updated_inertia > _HOPELESS_GAINS * trial.gain
 
-    while spent < pass_count and best.updated_inertia > 0:
+    while spent < pass_count and best.updated_inertia > 0 and failure_count < max_failures:
         if not failure_count:
             splits = propose_splits(points, best.centers, derive_seed(seed, spent), step_count=2)
             spent += 2

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from daskmeans.kernels import simd
 from daskmeans.kernels.compilation import inline, kernel
 
 
@@ -14,48 +15,47 @@ def _mix_bits(bits: np.uint64) -> np.uint64:
 
 
 @inline
-def draw_uniform(seed: int, index: int) -> float:
+def _draw_uniform(seed: int, index: int) -> float:
     bits = _mix_bits(np.uint64(seed) + np.uint64(index + 1) * np.uint64(0x9E3779B97F4A7C15))
-    return (np.int64(bits >> np.uint64(12)) + 0.5) * 2.0**-52
+    # An odd multiple of 2**-52, built from the bits of a number in [1, 2) so that the loops vectorize.
+    return simd.reinterpret(bits >> np.uint64(12) | np.uint64(0x3FF0000000000001), np.float64) - 1.0
 
 
 @kernel
 def draw_uniforms(seed: int, indices: np.ndarray) -> np.ndarray:
     """Return one number in (0, 1) for each row index."""
     uniforms = np.empty(len(indices))
-    for position, index in enumerate(indices):
-        uniforms[position] = draw_uniform(seed, index)
+    for position in range(len(indices)):
+        uniforms[position] = _draw_uniform(seed, indices[position])
     return uniforms
 
 
 @kernel
 def select_rows(
-    seed: int,
-    indices: np.ndarray,
+    uniforms: np.ndarray,
     labels: np.ndarray,
     costs: np.ndarray,
     weights: np.ndarray,
     coverage: np.ndarray,
     thresholds: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the positions of the rows with a priority above its threshold, and a table of (score, score, uniform).
+    """Return the positions of the rows with a priority above its threshold, and their (priority, priority, uniform).
 
-    The two scores are ``weight * cost`` and ``weight * coverage[label]``; a priority is a score divided by the
-    row's uniform draw. The test errs towards selecting a row. `weights` may be empty.
+    The priorities are ``weight * cost / uniform`` and ``weight * coverage[label] / uniform``. `weights` may be empty.
     """
     positions, count = np.empty(len(labels), np.int64), 0
-    cost_threshold, coverage_threshold = thresholds[0] * (1 - 1e-12), thresholds[1] * (1 - 1e-12)
+    cost_threshold, coverage_threshold = thresholds[0], thresholds[1]
     for position in range(len(labels)):
-        uniform, weight = draw_uniform(seed, indices[position]), weights[position] if len(weights) else 1.0
-        is_selected = (weight * costs[position] > cost_threshold * uniform) | (
-            weight * coverage[max(labels[position], 0)] > coverage_threshold * uniform
+        label, factor = labels[position], (weights[position] if len(weights) else 1.0) / uniforms[position]
+        is_selected = (factor * costs[position] > cost_threshold) | (
+            factor * coverage[max(label, 0)] > coverage_threshold
         )
         positions[count] = position
-        count += is_selected & (labels[position] >= 0)
-    table = np.empty((count, 3))
+        count += is_selected & (label >= 0)
+    table = np.empty((3, count))
     for row in range(count):
         position = positions[row]
-        weight = weights[position] if len(weights) else 1.0
-        table[row, 0], table[row, 1] = weight * costs[position], weight * coverage[labels[position]]
-        table[row, 2] = draw_uniform(seed, indices[position])
+        factor = (weights[position] if len(weights) else 1.0) / uniforms[position]
+        table[0, row], table[1, row] = factor * costs[position], factor * coverage[labels[position]]
+        table[2, row] = uniforms[position]
     return positions[:count], table

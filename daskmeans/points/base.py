@@ -13,7 +13,7 @@ from daskmeans.io.source import Region, Rows, Source
 from daskmeans.points.blocks import Block, BlockPlan, reduce_tree
 from daskmeans.points.centers import Centers
 from daskmeans.points.metric import Metric
-from daskmeans.points.segment import Segment
+from daskmeans.points.segment import Segment, take_rows
 from daskmeans.points.statistics import Statistics
 
 NO_ROWS_MESSAGE = "X has no row to cluster: every row is omitted or has a sample_weight of zero."
@@ -45,7 +45,7 @@ class RowSet(NamedTuple):
     weights: np.ndarray
 
     def select(self, selection: np.ndarray) -> RowSet:
-        return RowSet(self.indices[selection], self.rows[selection], self.weights[selection])
+        return RowSet(self.indices[selection], take_rows(self.rows, selection), self.weights[selection])
 
     def merge(self, other: RowSet) -> RowSet:
         return concatenate_row_sets([self, other])
@@ -56,6 +56,8 @@ def concatenate_row_sets(row_sets: list[RowSet]) -> RowSet:
     row_sets = (
         sorted((each for each in row_sets if len(each.indices)), key=lambda each: each.indices[0]) or row_sets[:1]
     )
+    if len(row_sets) == 1:
+        return row_sets[0]
     indices, rows, weights = zip(*row_sets, strict=True)
     if isinstance(rows[0], np.ndarray):
         all_rows = np.concatenate(rows)
@@ -64,7 +66,7 @@ def concatenate_row_sets(row_sets: list[RowSet]) -> RowSet:
 
         all_rows = vstack(rows, format="csr")
     result = RowSet(np.concatenate(indices), all_rows, np.concatenate(weights))
-    return result if (np.diff(result.indices) >= 0).all() else result.select(np.argsort(result.indices))
+    return result if (result.indices[1:] >= result.indices[:-1]).all() else result.select(np.argsort(result.indices))
 
 
 def pack_row_set(row_set: RowSet) -> dict[str, np.ndarray]:
@@ -103,7 +105,7 @@ def _merge_with_checksum(
     return merge(left[0], right[0]), left[1] + right[1]
 
 
-def _take_rows(segment: Segment, argument: tuple[np.ndarray, Centers]) -> list[RowSet]:
+def _take_segment_rows(segment: Segment, argument: tuple[np.ndarray, Centers]) -> list[RowSet]:
     indices, unit_center = argument
     first, last = segment.get_indices(np.array([0, len(segment) - 1]))
     indices = indices[indices.searchsorted(first) : indices.searchsorted(last, "right")]
@@ -171,7 +173,9 @@ class Points(ABC):
 
     def take(self, indices: np.ndarray) -> RowSet:
         """Return the rows at the sorted, distinct `indices`, with weight 0 if omitted. Other blocks are not read."""
-        reduction = Reduction("take", _take_rows, operator.add, (indices, self.build_unit_centers(1)), is_gathered=True)
+        reduction = Reduction(
+            "take", _take_segment_rows, operator.add, (indices, self.build_unit_centers(1)), is_gathered=True
+        )
         self.rows_read += len(indices)
         return concatenate_row_sets(self._reduce(reduction, self.plan.locate_rows(indices)))
 

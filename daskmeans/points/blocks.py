@@ -17,8 +17,8 @@ from daskmeans.points.segment import Origin, Segment
 from daskmeans.points.validation import check_weights
 
 _SEGMENT_BYTES = 4 * 2**20  # bounds the temporary arrays of a kernel call
-_MIN_SEGMENT_SECONDS = 4e-4  # about ten times the overhead of a call on the thread pool
-_SEGMENT_COUNT = 64
+_MIN_SEGMENT_SECONDS = 2e-4  # several times the overhead of a call on the thread pool
+_SEGMENT_OVERHEAD_SECONDS = 2e-4
 
 
 def estimate_row_seconds(source: Source, n_clusters: int) -> float:
@@ -29,11 +29,13 @@ def estimate_row_seconds(source: Source, n_clusters: int) -> float:
 
 
 def choose_segment_rows(source: Source, n_clusters: int) -> int:
-    row_count = max(source.row_count // _SEGMENT_COUNT, _MIN_SEGMENT_SECONDS / estimate_row_seconds(source, n_clusters))
-    row_count = min(row_count, _SEGMENT_BYTES / max(source.row_bytes, 16))
+    row_seconds = estimate_row_seconds(source, n_clusters)
+    # Few segments idle cores, and many cost overhead, so their number grows as the square root of the work.
+    seconds = max(math.sqrt(source.row_count * row_seconds * _SEGMENT_OVERHEAD_SECONDS), _MIN_SEGMENT_SECONDS)
+    row_count = min(seconds / row_seconds, _SEGMENT_BYTES / max(source.row_bytes, 16))
     # Each segment clears and merges k * d sums, which must cost much less than assigning its rows.
     merge_seconds = 3e-9 * n_clusters * source.feature_count
-    return math.ceil(max(row_count, 40 * merge_seconds / estimate_row_seconds(source, n_clusters)))
+    return math.ceil(max(row_count, 40 * merge_seconds / row_seconds))
 
 
 class Block(list[Segment]):

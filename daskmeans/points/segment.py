@@ -97,6 +97,8 @@ class Segment:
     def get_indices(self, selection: np.ndarray | None = None) -> np.ndarray:
         """Return the global indices of all rows, or of those at `selection`."""
         start, stop = self.positions.start, self.positions.stop
+        if selection is None and len(self.origin.region) == 1:
+            return np.arange(start + self.origin.region[0].start, stop + self.origin.region[0].start)
         return self.origin.get_indices(np.arange(start, stop) if selection is None else start + selection)
 
     def get_checksum(self) -> int:
@@ -112,7 +114,7 @@ class Segment:
     def find_omitted_rows(self, selection: np.ndarray, center: Centers) -> np.ndarray:
         """Validate the rows at `selection` alone, and return whether each is omitted."""
         weights = self.weights[selection] if len(self.weights) else self.weights
-        part = Segment(self.rows[selection], weights, self.origin, range(len(selection)), self.omits_nan)
+        part = Segment(take_rows(self.rows, selection), weights, self.origin, range(len(selection)), self.omits_nan)
         try:
             return part.assign_children(np.zeros(len(part), np.int32), center, 1).labels < 0
         except ValueError:
@@ -121,7 +123,8 @@ class Segment:
 
     def take(self, selection: np.ndarray) -> tuple[Rows, np.ndarray]:
         """Return a copy of the rows at `selection`, in a dtype that the kernels read, and their weights."""
-        rows = self.rows[selection] if self.is_sparse else load_dense(self.rows[selection])
+        rows = take_rows(self.rows, selection)
+        rows = rows if self.is_sparse else load_dense(rows)
         return rows, self.weights[selection] if len(self.weights) else np.ones(len(selection))
 
     def slice_rows(self, start: int, stop: int) -> Segment:
@@ -235,6 +238,12 @@ class Segment:
 
 def _is_same_order(first: np.ndarray | None, second: np.ndarray | None) -> bool:
     return first is second or (first is not None and second is not None and np.array_equal(first, second))
+
+
+def take_rows(rows: Rows, selection: np.ndarray) -> Rows:
+    # ``take`` is several times faster than indexing on narrow rows, but first copies an array that is not contiguous.
+    is_contiguous = isinstance(rows, np.ndarray) and rows.flags.c_contiguous
+    return rows.take(selection, axis=0) if is_contiguous and selection.dtype != bool else rows[selection]
 
 
 def load_dense(rows: np.ndarray) -> np.ndarray:
