@@ -3,14 +3,28 @@
 import numpy as np
 
 from daskmeans.algorithms.lloyd import Clustering, Observer, run_lloyd
+from daskmeans.io.source import Source
 from daskmeans.kernels.hartigan import transfer_rows
 from daskmeans.kernels.pairwise import pack_panels
 from daskmeans.kernels.rows import describe_rows
 from daskmeans.points.base import Points
 from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
+from daskmeans.points.memory import format_bytes, plan_memory
 from daskmeans.points.segment import load_dense
 from daskmeans.points.statistics import Statistics
+
+
+def check_hartigan(source: Source, n_clusters: int, metric: str) -> None:
+    """Refuse, from metadata alone, what the method cannot do."""
+    if metric != "euclidean" or source.is_sparse:
+        found = "sparse rows" if source.is_sparse else f"metric={metric!r}"
+        raise ValueError(f"algorithm='hartigan' needs dense rows and metric='euclidean'; got {found}. Use algorithm='auto'.")
+    if not source.is_in_memory and not (memory := plan_memory(source, n_clusters)).is_cached:
+        raise ValueError(
+            f"algorithm='hartigan' moves one row at a time, so X ({format_bytes(memory.data_bytes)}) must fit well "
+            f"within this process's memory ({format_bytes(memory.limit_bytes or 0)}). Use algorithm='auto'."
+        )
 
 
 def run_transfers(points: MemoryPoints, centers: Centers, statistics: Statistics, max_sweeps: int) -> Centers:

@@ -42,7 +42,7 @@ def _find_kept_rows(table: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class PrioritySample:
-    """Pieces of a sample, each with its rows' (priority, priority, uniform) table. Merging in any order gives one result."""
+    """Pieces of a sample, each with its (priority, priority, uniform) table. The order of merging has no effect."""
 
     pieces: list[tuple[RowSet, np.ndarray]]
     thresholds: np.ndarray
