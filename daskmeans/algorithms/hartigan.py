@@ -19,7 +19,9 @@ def check_hartigan(source: Source, n_clusters: int, metric: str) -> None:
     """Refuse, from metadata alone, what the method cannot do."""
     if metric != "euclidean" or source.is_sparse:
         found = "sparse rows" if source.is_sparse else f"metric={metric!r}"
-        raise ValueError(f"algorithm='hartigan' needs dense rows and metric='euclidean'; got {found}. Use algorithm='auto'.")
+        raise ValueError(
+            f"algorithm='hartigan' needs dense rows and metric='euclidean'; got {found}. Use algorithm='auto'."
+        )
     if not source.is_in_memory and not (memory := plan_memory(source, n_clusters)).is_cached:
         raise ValueError(
             f"algorithm='hartigan' moves one row at a time, so X ({format_bytes(memory.data_bytes)}) must fit well "

@@ -6,6 +6,7 @@ import numpy as np
 from sklearn.callback import CallbackSupportMixin, with_callbacks
 
 from daskmeans.algorithms.fitting import Settings, run_restarts, standardize_points
+from daskmeans.algorithms.hartigan import check_hartigan
 from daskmeans.algorithms.lloyd import Clustering, Observer
 from daskmeans.estimators import parameters
 from daskmeans.estimators.base import CenterModel, check_cluster_sizes
@@ -149,6 +150,8 @@ class KMeans(CallbackSupportMixin, CenterModel):
 
     def _resolve_settings(self, source: Source) -> Settings:
         parameters.check_cluster_count(self.n_clusters, source)
+        if self.algorithm == "hartigan":
+            check_hartigan(source, self.n_clusters, self.metric)
         init = parameters.check_init(self.init, self.n_clusters, source, self.metric)
         if isinstance(init, np.ndarray):
             n_init = 1  # Every run would be the same.

@@ -27,7 +27,9 @@ REASON = "scikit-learn's KMeans fails too: repeated rows change the random draws
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @parametrize_with_checks(
     [KMeans(), KMeans(algorithm="lloyd")],
-    expected_failed_checks=lambda _: {f"check_sample_weight_equivalence_on_{kind}_data": REASON for kind in ("dense", "sparse")},
+    expected_failed_checks=lambda _: {
+        f"check_sample_weight_equivalence_on_{kind}_data": REASON for kind in ("dense", "sparse")
+    },
 )
 def test_scikit_learn_checks(estimator, check):
     check(estimator)

@@ -121,7 +121,9 @@ def test_results_are_identical_on_other_vector_widths_and_thread_counts(tmp_path
         {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path / "generic")},
     ]
     command = [sys.executable, "-c", FIT_SCRIPT]
-    processes = [subprocess.Popen(command, env=os.environ | each, stdout=subprocess.PIPE, text=True) for each in targets]
+    processes = [
+        subprocess.Popen(command, env=os.environ | each, stdout=subprocess.PIPE, text=True) for each in targets
+    ]
     native, wide, generic = (process.communicate()[0] for process in processes)
     assert len(native.splitlines()) == 3
     assert wide == native
