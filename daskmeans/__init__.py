@@ -8,14 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from daskmeans.estimators.kmeans import KMeans
+    from daskmeans.estimators.selection import ClusterCountSelection, select_n_clusters
+    from daskmeans.estimators.xmeans import XMeans
     from daskmeans.io.opening import open_array
     from daskmeans.io.writing import write_array
 
-__all__ = ["KMeans", "open_array", "write_array"]
+__all__ = ["ClusterCountSelection", "KMeans", "XMeans", "open_array", "select_n_clusters", "write_array"]
 
 _MODULES = {
+    "ClusterCountSelection": "estimators.selection",
     "KMeans": "estimators.kmeans",
+    "XMeans": "estimators.xmeans",
     "open_array": "io.opening",
+    "select_n_clusters": "estimators.selection",
     "write_array": "io.writing",
 }
 

@@ -168,7 +168,7 @@ class CenterModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
     def _map_rows(self, source: Source, fill: Any, dtype: Any, *width: int) -> Any:
         return map_source(source, RowMap(fill, self._get_centers(), dtype, width), self.nan_policy == "omit")
 
-    def _store_clustering(self, points: Points, clustering: Clustering) -> None:
+    def _store_clustering(self, points: Points, clustering: Clustering, *, keeps_names: bool = False) -> None:
         """Set the fitted attributes, all of which describe `clustering.centers`."""
         source, (centers, statistics, _, history, estimates) = points.source, clustering
         row_map = RowMap(fill_labels, centers, np.int32)
@@ -189,9 +189,10 @@ class CenterModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         self.n_passes_ = points.rows_read / source.row_count + source.opening_passes
         self.history_ = [{"stage": "search", "inertia": inertia} for inertia in estimates]
         self.history_ += [{"stage": "lloyd", "inertia": inertia, "gain": gain} for inertia, gain in history]
-        self.__dict__.pop("feature_names_in_", None)
-        if source.feature_names is not None:
-            self.feature_names_in_ = np.array(source.feature_names, object)
+        if not keeps_names:
+            self.__dict__.pop("feature_names_in_", None)
+            if source.feature_names is not None:
+                self.feature_names_in_ = np.array(source.feature_names, object)
         if self.n_omitted_:
             logger.warning("Omitted %d rows, of which %d are partly missing.", self.n_omitted_, self.n_partly_missing_)
 

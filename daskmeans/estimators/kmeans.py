@@ -7,13 +7,20 @@ from sklearn.callback import CallbackSupportMixin, with_callbacks
 
 from daskmeans.algorithms.fitting import Settings, run_restarts, standardize_points
 from daskmeans.algorithms.hartigan import check_hartigan
-from daskmeans.algorithms.lloyd import Clustering, Observer
+from daskmeans.algorithms.lloyd import Clustering, Observer, build_clustering
+from daskmeans.algorithms.minibatch import update_online
 from daskmeans.estimators import parameters
 from daskmeans.estimators.base import CenterModel, check_cluster_sizes
 from daskmeans.estimators.resume import open_checkpoint
 from daskmeans.io.archive import PathLike
+from daskmeans.io.checkpoint import NO_CHECKPOINT
 from daskmeans.io.source import Source
+from daskmeans.points.base import Points
+from daskmeans.points.centers import Centers
 from daskmeans.points.metric import Metric
+from daskmeans.points.statistics import Statistics
+
+_CUMULATIVE_ATTRIBUTES = ("cluster_sizes_", "n_iter_", "n_omitted_", "n_partly_missing_")
 
 
 class KMeans(CallbackSupportMixin, CenterModel):
@@ -141,6 +148,55 @@ class KMeans(CallbackSupportMixin, CenterModel):
         context.call_on_fit_task_end(estimator=self, X=X, y=y, reconstruction_attributes={})
         return self
 
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Move each center to the running mean of all rows that it has attracted (MacQueen 1967).
+
+        The rows of a batch are assigned to the centers from before the call. An unfitted model starts from an `init`
+        array, with no weight, or else from a fit of the first batch, which also fixes the scale of `standardize`.
+
+        ``cluster_weights_``, ``cluster_sizes_``, ``n_iter_`` and the counts of omitted rows accumulate. ``labels_``
+        and ``inertia_`` describe this batch under the new centers. A failed call leaves the model unchanged.
+        `checkpoint` does not apply: ``save`` and ``load`` continue exactly. The parameters are those of ``fit``.
+
+        Examples
+        --------
+        >>> model = KMeans(2, init=[[0], [10]]).partial_fit([[0], [12]]).partial_fit([[2], [4]])
+        >>> model.cluster_centers_.ravel().tolist(), model.cluster_sizes_.tolist()
+        ([2.0, 12.0], [3, 1])
+        """
+        self._check_parameters()
+        if is_fitted := "cluster_centers_" in vars(self):
+            source, centers, weights = self._open_query(X), self._get_centers(), self.cluster_weights_
+            if len(centers) != self.n_clusters:
+                raise ValueError(f"n_clusters={self.n_clusters}, but the model has {len(centers)} centers. Call 'fit'.")
+        else:
+            source, weights = self._open_source(X), np.zeros(self.n_clusters)
+        metric = centers.metric if is_fitted else Metric(self.metric)
+        settings = None if is_fitted else self._resolve_settings(source, is_batch=True)
+        with self._open_points(source, sample_weight, metric, len(weights)) as points:
+            if settings is None:
+                statistics = points.compute_statistics(centers, "update")
+            else:
+                centers, statistics = self._start_stream(points, settings)
+            centers, weights = update_online(centers, weights, statistics)
+            clustering = build_clustering(centers, points.compute_statistics(centers, "score"))
+            totals = {name: getattr(self, name) for name in _CUMULATIVE_ATTRIBUTES if is_fitted}
+            self._store_clustering(points, clustering, keeps_names=is_fitted)
+        self.cluster_weights_, self.cluster_sizes_ = weights, statistics.sizes
+        vars(self).update({name: total + getattr(self, name) for name, total in totals.items()})
+        return self
+
+    def _start_stream(self, points: Points, settings: Settings) -> tuple[Centers, Statistics]:
+        """Return the initial centers of ``partial_fit``, and the statistics of the first batch."""
+        if self.standardize:
+            standardize_points(points, NO_CHECKPOINT)
+        if isinstance(settings.init, np.ndarray):
+            centers = points.build_centers(settings.init)
+            return centers, points.compute_statistics(centers, "update")
+        clustering = run_restarts(points, settings, parameters.resolve_seed(self.random_state), NO_CHECKPOINT, None)
+        check_cluster_sizes(clustering)
+        return clustering.centers, clustering.statistics
+
     def _check_parameters(self) -> None:
         parameters.check_integer("n_clusters", self.n_clusters, 1)
         parameters.check_choice("algorithm", self.algorithm, ("auto", "lloyd", "hartigan"))
@@ -148,8 +204,15 @@ class KMeans(CallbackSupportMixin, CenterModel):
         if not (isinstance(self.n_init, str) and self.n_init == "auto"):
             parameters.check_integer("n_init", self.n_init, 1)
 
-    def _resolve_settings(self, source: Source) -> Settings:
-        parameters.check_cluster_count(self.n_clusters, source)
+    def _resolve_settings(self, source: Source, *, is_batch: bool = False) -> Settings:
+        if not is_batch:
+            parameters.check_cluster_count(self.n_clusters, source)
+        elif isinstance(self.init, str) and source.row_count < self.n_clusters:
+            raise ValueError(
+                f"The first batch has n_samples={source.row_count}, which should be >= n_clusters={self.n_clusters}. "
+                "Pass a larger batch, or an array as init."
+            )
+        parameters.check_center_values(self.n_clusters, source, "n_clusters")
         if self.algorithm == "hartigan":
             check_hartigan(source, self.n_clusters, self.metric)
         init = parameters.check_init(self.init, self.n_clusters, source, self.metric)

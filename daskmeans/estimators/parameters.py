@@ -11,8 +11,10 @@ from sklearn.utils import check_random_state
 
 from daskmeans.io.source import Source
 from daskmeans.points.metric import METRIC_CODES
+from daskmeans.points.statistics import Statistics
 
 INIT_METHODS = ("k-means||", "k-means++", "random", "random-partition")
+SCORED_METRICS = ("euclidean", "cosine")  # The BIC and the other scores need distances.
 MAX_CENTER_VALUES = 2**27  # n_clusters * n_features: 1 GiB of float64
 
 
@@ -64,10 +66,24 @@ def resolve_seed(random_state: Any) -> int:
 def check_cluster_count(n_clusters: int, source: Source, name: str = "n_clusters") -> None:
     if n_clusters > source.row_count:
         raise ValueError(f"n_samples={source.row_count} should be >= {name}={n_clusters}.")
+    check_center_values(n_clusters, source, name)
+
+
+def check_center_values(n_clusters: int, source: Source, name: str) -> None:
     if n_clusters * source.feature_count > MAX_CENTER_VALUES:
         raise ValueError(
             f"{name}={n_clusters} times {source.feature_count} features exceeds the limit of {MAX_CENTER_VALUES} "
             f"center values. Lower {name} or the number of features."
+        )
+
+
+def check_total_weight(statistics: Statistics) -> None:
+    """Refuse weights, such as normalized ones, that stand for too few rows to score these clusters."""
+    total, n_clusters = statistics.weights.sum(), len(statistics.weights)
+    if total < statistics.sizes.sum() and total <= n_clusters:
+        raise ValueError(
+            f"sample_weight sums to {total:g}, which the scores take as the number of rows; that is too few for "
+            f"{n_clusters} clusters. Scale the weights to a mean of 1."
         )
 
 

@@ -1,10 +1,20 @@
 """Comparison of numbers of clusters."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from daskmeans.algorithms.evaluation import score_clusterings
+from daskmeans.algorithms.fitting import standardize_points
+from daskmeans.algorithms.seeds import derive_seed
+from daskmeans.algorithms.sweep import run_sweep
+from daskmeans.estimators import parameters
+from daskmeans.estimators.base import check_cluster_sizes
 from daskmeans.estimators.kmeans import KMeans
+from daskmeans.io.checkpoint import NO_CHECKPOINT
+from daskmeans.points.metric import Metric
 
 # Each criterion with the direction in which it is better.
 CRITERIA = {"bic": "lower", "calinski_harabasz": "higher", "davies_bouldin": "lower", "silhouette": "higher"}
@@ -85,3 +95,93 @@ class ClusterCountSelection:
             note = ", at the end of the range" * (name in boundary_optima)
             lines.append(f"* {name} ({CRITERIA[name]} is better): k={optimum}{note}")
         return "\n".join([*lines, f"Recommended by {self.criterion}: n_clusters={self.n_clusters}"])
+
+
+def _check_candidates(candidates: Iterable[int]) -> list[int]:
+    """Return the distinct candidates in increasing order."""
+    values = list(candidates) if np.iterable(candidates) else []
+    if not values:
+        raise ValueError(f"candidates must hold numbers of clusters, such as range(2, 31); got {candidates!r}.")
+    return sorted({parameters.check_integer(f"candidates[{index}]", value, 1) for index, value in enumerate(values)})
+
+
+def select_n_clusters(
+    X: Any,
+    candidates: Iterable[int],
+    *,
+    criterion: str = "bic",
+    sample_weight: Any = None,
+    silhouette_sample_size: int = 3000,
+    metric: str = "euclidean",
+    tol: float = 1e-4,
+    random_state: Any = None,
+    feature_axis: int | str | None = None,
+    nan_policy: str = "raise",
+    standardize: bool = False,
+    verbose: bool = False,
+) -> ClusterCountSelection:
+    """Cluster `X` with each number of clusters in `candidates`, score the results and recommend one.
+
+    All candidates share three passes over the rows: one draws the sample on which their centers are fitted, and two
+    score them on all rows. `standardize` adds a pass.
+
+    Parameters
+    ----------
+    X : array-like, sparse matrix, DataFrame, xarray object, Dask collection or path
+    candidates : iterable of int
+        The numbers of clusters to compare. For 1, only the inertia and the BIC are defined.
+    criterion : {"bic", "calinski_harabasz", "davies_bouldin", "silhouette"}, default "bic"
+        The score that chooses the recommendation.
+    sample_weight : array-like or path, optional
+        A non-negative weight per row, which counts like that many copies of it in every score.
+    silhouette_sample_size : int, default 3000
+        The silhouette is that of a random sample of this many rows, and exact if there are no more. Its time is
+        quadratic in this number.
+    metric : {"euclidean", "cosine"}, default "euclidean"
+        With "cosine", the silhouette uses ``1 - cos``, and the other criteria describe the rows at unit length.
+    tol, random_state, feature_axis, nan_policy, standardize, verbose
+        As in `KMeans`. `tol` applies to the sample. With `standardize`, the scores describe the scaled rows.
+
+    Returns
+    -------
+    ClusterCountSelection
+
+    Examples
+    --------
+    >>> X = np.repeat(20 * np.eye(5), 100, axis=0) + np.random.default_rng(0).normal(size=(500, 5))
+    >>> selection = select_n_clusters(X, range(2, 10), random_state=0)
+    >>> selection.n_clusters, selection.optima["silhouette"], selection.model.cluster_sizes_.tolist()
+    (5, 5, [100, 100, 100, 100, 100])
+    """
+    counts = _check_candidates(candidates)
+    parameters.check_choice("criterion", criterion, CRITERIA)
+    parameters.check_choice("metric", metric, parameters.SCORED_METRICS)
+    sample_size = parameters.check_integer("silhouette_sample_size", silhouette_sample_size, 3)
+    model = KMeans(
+        metric=metric,
+        tol=tol,
+        random_state=random_state,
+        feature_axis=feature_axis,
+        nan_policy=nan_policy,
+        standardize=standardize,
+        verbose=verbose,
+    )
+    model._check_parameters()
+    source, seed = model._open_source(X), parameters.resolve_seed(random_state)
+    parameters.check_cluster_count(counts[-1], source, "max(candidates)")
+    parameters.check_center_values(sum(counts), source, "sum(candidates)")
+    # A pass holds the centers and the sums of all candidates, so the memory plan counts them all.
+    with model._open_points(source, sample_weight, Metric(metric), sum(counts)) as points:
+        if standardize:
+            standardize_points(points, NO_CHECKPOINT)
+        clusterings = run_sweep(points, counts, float(tol), seed)
+        parameters.check_total_weight(clusterings[0].statistics)
+        scores = score_clusterings(points, clusterings, sample_size, derive_seed(seed, "silhouette"))
+        if (n_clusters := _find_optimum(np.array(counts), scores[criterion], criterion)) is None:
+            raise ValueError(
+                f"criterion={criterion!r} is undefined for all candidates from {counts[0]} to {counts[-1]}. It needs "
+                f"more rows than clusters{' and at least 2 distinct clusters' * (criterion != 'bic')}."
+            )
+        check_cluster_sizes(clustering := clusterings[counts.index(n_clusters)])
+        model.set_params(n_clusters=n_clusters)._store_clustering(points, clustering)
+    return ClusterCountSelection(np.array(counts), **scores, criterion=criterion, n_clusters=n_clusters, model=model)

@@ -1,0 +1,63 @@
+"""Clusterings for several numbers of clusters, from one sample and shared passes."""
+
+from collections.abc import Iterator
+
+from daskmeans.algorithms.auto import refine_centers, search_centers
+from daskmeans.algorithms.effort import plan_effort
+from daskmeans.algorithms.evaluation import evaluate_centers
+from daskmeans.algorithms.growth import add_clusters, find_mean, remove_clusters
+from daskmeans.algorithms.lloyd import Clustering, run_lloyd
+from daskmeans.algorithms.seeds import derive_seed
+from daskmeans.algorithms.training import TrainingSet, open_training_set
+from daskmeans.io.checkpoint import NO_CHECKPOINT
+from daskmeans.io.source import Source
+from daskmeans.points.base import Points
+from daskmeans.points.centers import Centers
+from daskmeans.points.local import MemoryPoints
+
+# Each candidate inherits the search of the next larger one, so they share this many times one fit's trials.
+_BREATHING_BUDGET = 4
+
+
+def _grow_candidates(points: MemoryPoints, counts: list[int], finest: Clustering, seed: int) -> dict[int, Clustering]:
+    """Return a clustering for each of `counts` that recursive splits reach."""
+    clustering, grown = find_mean(points), {}
+    for count in counts:
+        while missing_count := count - len(clustering.centers):
+            if (larger := add_clusters(points, clustering, finest, missing_count, seed)) is None:
+                return grown
+            clustering = larger
+        grown[count] = clustering
+    return grown
+
+
+def _search_candidates(
+    training: TrainingSet, source: Source, counts: list[int], tol: float, seed: int
+) -> Iterator[Centers]:
+    """Yield centers for `counts` from the largest down, each searched from the better of splits and merges."""
+    effort = plan_effort(source, counts[-1], tol)
+    points = training.get_points(effort.search_rows)
+    centers, _ = search_centers(training, "k-means||", counts[-1], effort, seed)
+    previous = run_lloyd(points, centers, 0, tol)
+    grown = _grow_candidates(points, counts[:-1], previous, seed)
+    yield refine_centers(training, centers, effort, tol)[0]
+    for count in reversed(counts[:-1]):
+        merged = remove_clusters(points, previous, count)
+        centers = min(merged, grown.pop(count, merged), key=lambda each: each.updated_inertia).get_updated_centers()
+        effort = plan_effort(source, count, tol)
+        if effort.breathing_passes:
+            pass_count = max(effort.breathing_passes * _BREATHING_BUDGET // len(counts), 1)
+            effort = effort._replace(breathing_passes=min(pass_count, effort.breathing_passes))
+        centers, _ = search_centers(training, centers, count, effort, derive_seed(seed, count))
+        previous = run_lloyd(points, centers, 0, tol)
+        yield refine_centers(training, centers, effort, tol)[0]
+
+
+def run_sweep(points: Points, counts: list[int], tol: float, seed: int) -> list[Clustering]:
+    """Return a clustering of all rows for each of the increasing `counts`, in two passes."""
+    sample_rows = plan_effort(points.source, counts[-1], tol).sample_rows
+    training = open_training_set(points, counts[-1], sample_rows, seed, None, NO_CHECKPOINT)
+    candidates = [
+        Centers(each.values, each.metric) for each in _search_candidates(training, points.source, counts, tol, seed)
+    ]
+    return evaluate_centers(points, candidates[::-1])

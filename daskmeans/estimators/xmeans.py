@@ -1,0 +1,105 @@
+"""The XMeans estimator."""
+
+import warnings
+from typing import Any, Self
+
+from sklearn.exceptions import ConvergenceWarning
+
+from daskmeans.algorithms.fitting import standardize_points
+from daskmeans.algorithms.scores import compute_bic
+from daskmeans.algorithms.xmeans import run_xmeans
+from daskmeans.estimators import parameters
+from daskmeans.estimators.base import CenterModel, check_cluster_sizes
+from daskmeans.io.checkpoint import NO_CHECKPOINT
+from daskmeans.points.metric import Metric
+
+
+class XMeans(CenterModel):
+    """k-means that chooses the number of clusters by recursive two-way splits and the BIC.
+
+    The search runs on a weighted sample, and passes over all rows confirm and finish its result. The BIC assumes
+    spherical clusters of similar spread, so elongated clusters are split.
+
+    Parameters
+    ----------
+    min_clusters : int, default 2
+        The number of clusters if the BIC prefers fewer.
+    max_clusters : int, default 100
+        The upper limit. The search covers the whole range, up to half the number of rows.
+    metric : {"euclidean", "cosine"}, default "euclidean"
+    max_iter, tol, random_state, feature_axis, nan_policy, standardize, verbose
+        As in `KMeans`.
+
+    Attributes
+    ----------
+    n_clusters_ : int
+    bic_ : float
+        The Bayesian information criterion of all rows; lower is better. NaN without more rows than clusters.
+    reached_max_clusters_ : bool
+        Whether `n_clusters_` is `max_clusters`, so that the data may have more. ``fit`` then warns.
+    cluster_centers_, labels_, inertia_, cluster_sizes_, cluster_weights_, scale_, n_iter_, n_passes_, history_
+        As in `KMeans`, and so are the counts of omitted rows and the feature names.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> X = np.repeat(20 * np.eye(5), 100, axis=0) + np.random.default_rng(0).normal(size=(500, 5))
+    >>> XMeans(random_state=0).fit(X).n_clusters_
+    5
+    """
+
+    def __init__(
+        self,
+        min_clusters: int = 2,
+        max_clusters: int = 100,
+        *,
+        metric: str = "euclidean",
+        max_iter: int = 300,
+        tol: float = 1e-4,
+        random_state: Any = None,
+        feature_axis: int | str | None = None,
+        nan_policy: str = "raise",
+        standardize: bool = False,
+        verbose: bool = False,
+    ) -> None:
+        self.min_clusters = min_clusters
+        self.max_clusters = max_clusters
+        self.metric = metric
+        self.max_iter = max_iter
+        self.tol = tol
+        self.random_state = random_state
+        self.feature_axis = feature_axis
+        self.nan_policy = nan_policy
+        self.standardize = standardize
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Choose the number of clusters and compute their centers.
+
+        The parameters are those of ``KMeans.fit``. The BIC takes the sum of `sample_weight` as the row count.
+        """
+        self._check_parameters()
+        source = self._open_source(X)
+        min_clusters, max_clusters = int(self.min_clusters), min(int(self.max_clusters), source.row_count)
+        parameters.check_cluster_count(min_clusters, source, "min_clusters")
+        parameters.check_cluster_count(max_clusters, source, "max_clusters")
+        seed = parameters.resolve_seed(self.random_state)
+        with self._open_points(source, sample_weight, Metric(self.metric), max_clusters) as points:
+            if self.standardize:
+                standardize_points(points, NO_CHECKPOINT)
+            clustering = run_xmeans(points, min_clusters, max_clusters, int(self.max_iter), float(self.tol), seed)
+            check_cluster_sizes(clustering)
+            parameters.check_total_weight(clustering.statistics)
+            self._store_clustering(points, clustering)
+        self.n_clusters_, self.bic_ = len(clustering.centers), compute_bic(clustering)
+        self.reached_max_clusters_ = self.n_clusters_ == int(self.max_clusters)
+        if self.reached_max_clusters_ and self.min_clusters < self.max_clusters:
+            message = f"The BIC is lowest at max_clusters={self.max_clusters}, so X may have more clusters."
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        return self
+
+    def _check_parameters(self) -> None:
+        min_clusters = parameters.check_integer("min_clusters", self.min_clusters, 1)
+        parameters.check_integer("max_clusters", self.max_clusters, min_clusters)
+        parameters.check_choice("metric", self.metric, parameters.SCORED_METRICS)
+        parameters.check_shared_parameters(self)
