@@ -14,7 +14,25 @@ VerboseOption = Annotated[bool, Option("--verbose/--quiet", help="Report progres
 
 
 @dataclass(frozen=True, kw_only=True)
-class ParameterOptions:
+class SharedParameterOptions:
+    """The parameters that ``select_n_clusters`` has too."""
+
+    metric: Annotated[str, Option(metavar="NAME", help="euclidean, cosine or kl.")] = "euclidean"
+    tol: Annotated[
+        float, Option(metavar="FRACTION", help="Stop when an update gains less than this fraction of the inertia.")
+    ] = 1e-4
+    random_state: Annotated[int | None, Option(metavar="SEED", help="Seed for a reproducible result.")] = None
+    feature_axis: FeatureAxisOption = None
+    nan_policy: Annotated[str, Option(metavar="NAME", help="For rows with undeclared NaN: raise or omit.")] = "raise"
+    standardize: Annotated[bool, Option("--standardize", help="Scale each feature to unit variance.")] = False
+    verbose: VerboseOption = True
+
+    def get_shared_parameters(self) -> dict[str, Any]:
+        return asdict(self) | {"feature_axis": parse_integer(self.feature_axis)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParameterOptions(SharedParameterOptions):
     init: Annotated[
         str,
         Option(
@@ -23,27 +41,17 @@ class ParameterOptions:
         ),
     ] = "k-means||"
     algorithm: Annotated[str, Option(metavar="NAME", help="auto, lloyd or hartigan.")] = "auto"
-    metric: Annotated[str, Option(metavar="NAME", help="euclidean, cosine or kl.")] = "euclidean"
     n_init: Annotated[str, Option(metavar="N|auto", help="Number of restarts; the lowest inertia wins.")] = "auto"
     max_iter: Annotated[int, Option(metavar="N", help="Maximum number of iterations.")] = 300
-    tol: Annotated[
-        float, Option(metavar="FRACTION", help="Stop when an update gains less than this fraction of the inertia.")
-    ] = 1e-4
-    random_state: Annotated[int | None, Option(metavar="SEED", help="Seed for a reproducible result.")] = None
-    feature_axis: FeatureAxisOption = None
-    nan_policy: Annotated[str, Option(metavar="NAME", help="For rows with undeclared NaN: raise or omit.")] = "raise"
-    standardize: Annotated[bool, Option("--standardize", help="Scale each feature to unit variance.")] = False
     checkpoint: Annotated[
         str | None, Option(metavar="PATH", help="Save progress to this file. The same command resumes from it.")
     ] = None
-    verbose: VerboseOption = True
 
     def get_parameters(self, source: Source) -> dict[str, Any]:
         """Return the keyword arguments of ``KMeans``."""
-        return asdict(self) | {
+        return self.get_shared_parameters() | {
             "init": load_init(self.init, source),
             "n_init": parse_integer(self.n_init),
-            "feature_axis": parse_integer(self.feature_axis),
         }
 
 

@@ -57,6 +57,10 @@ class Printer:
                 "  ".join(" " * (width - cell_len(cell)) + cell for cell, width in zip(line, widths, strict=True))
             )
 
+    def print_text(self, text: str) -> None:
+        for line in text.splitlines():
+            self._print_line(escape_text(line))
+
     def print_json(self, result: Mapping[str, Any]) -> None:
         if self.json:
             print(json.dumps(result, default=lambda value: value.tolist()))
