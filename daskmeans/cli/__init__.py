@@ -6,6 +6,7 @@ from daskmeans.cli.commands import add_command
 from daskmeans.cli.fit import run_fit
 from daskmeans.cli.info import run_info
 from daskmeans.cli.predict import run_predict
+from daskmeans.cli.select_k import run_select_k
 
 application = typer.Typer(
     help="Fast k-means for data larger than RAM.",
@@ -17,6 +18,7 @@ application = typer.Typer(
 )
 add_command(application, "fit", run_fit)
 add_command(application, "predict", run_predict)
+add_command(application, "select-k", run_select_k)
 add_command(application, "info", run_info)
 
 

@@ -53,6 +53,8 @@ class ClusterCountSelection:
         The recommended number of clusters.
     model : KMeans
         The fitted model with `n_clusters` centers.
+    scores : dict of str to numpy.ndarray
+        The five arrays by name.
     optima : dict of str to int
         The best candidate by each criterion that is defined for any.
     boundary_optima : tuple of str
@@ -70,6 +72,10 @@ class ClusterCountSelection:
     model: KMeans
 
     @property
+    def scores(self) -> dict[str, np.ndarray]:
+        return {name: getattr(self, name) for name in ("inertia", *CRITERIA)}
+
+    @property
     def optima(self) -> dict[str, int]:
         optima = {name: _find_optimum(self.candidates, getattr(self, name), name) for name in CRITERIA}
         return {name: optimum for name, optimum in optima.items() if optimum is not None}
@@ -85,8 +91,8 @@ class ClusterCountSelection:
     def __repr__(self) -> str:
         optima, boundary_optima = self.optima, self.boundary_optima
         columns = [["k", *map(str, self.candidates)]]
-        for name in ("inertia", *CRITERIA):
-            cells = ["-" if np.isnan(score) else f"{score:.7g}" for score in getattr(self, name)]
+        for name, scores in self.scores.items():
+            cells = ["-" if np.isnan(score) else f"{score:.7g}" for score in scores]
             markers = [" *" if count == optima.get(name) else "  " for count in self.candidates]
             columns.append([f"{name}  ", *map(str.__add__, cells, markers)])
         columns = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
