@@ -12,8 +12,17 @@ if TYPE_CHECKING:
     from daskmeans.estimators.xmeans import XMeans
     from daskmeans.io.opening import open_array
     from daskmeans.io.writing import write_array
+    from daskmeans.reports.writing import write_report
 
-__all__ = ["ClusterCountSelection", "KMeans", "XMeans", "open_array", "select_n_clusters", "write_array"]
+__all__ = [
+    "ClusterCountSelection",
+    "KMeans",
+    "XMeans",
+    "open_array",
+    "select_n_clusters",
+    "write_array",
+    "write_report",
+]
 
 _MODULES = {
     "ClusterCountSelection": "estimators.selection",
@@ -22,6 +31,7 @@ _MODULES = {
     "open_array": "io.opening",
     "select_n_clusters": "estimators.selection",
     "write_array": "io.writing",
+    "write_report": "reports.writing",
 }
 
 

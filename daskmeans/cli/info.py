@@ -10,6 +10,7 @@ from daskmeans.cli.cluster import ClusterOptions
 from daskmeans.cli.inputs import FeatureAxisOption, InputOptions, Inputs, parse_integer
 from daskmeans.cli.printing import Printer
 from daskmeans.cli.summary import describe_model, print_model
+from daskmeans.reports.text import format_parameters
 
 if TYPE_CHECKING:
     from daskmeans.points.memory import MemoryPlan
@@ -56,9 +57,7 @@ def report_model(printer: Printer, path: str) -> dict[str, Any]:
 
     model = KMeans.load(path)
     parameters = encode_parameters(model)
-    printer.print_fields(
-        {"Model": path, "Parameters": ", ".join(f"{key}={value}" for key, value in parameters.items())}
-    )
+    printer.print_fields({"Model": path, "Parameters": format_parameters(parameters)})
     print_model(printer, model)
     return describe_model(model) | {"parameters": parameters}
 

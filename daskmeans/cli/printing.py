@@ -8,24 +8,13 @@ from typing import Annotated, Any
 
 import typer
 
+from daskmeans.reports.text import escape_text, format_value
+
 LISTED_NAME_LIMIT = 30
-
-
-def escape_text(text: str) -> str:
-    """Replace control characters by their Python escapes."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 def print_notice(message: str) -> None:
     print("\n".join(map(escape_text, message.strip().split("\n"))), file=sys.stderr, flush=True)
-
-
-def format_value(value: Any) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, int):
-        return f"{value:,}"
-    return f"{value:.6g}" if isinstance(value, float) else escape_text(str(value))
 
 
 def format_names(names: Sequence[str]) -> str:

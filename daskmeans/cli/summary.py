@@ -4,6 +4,7 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from daskmeans.cli.printing import Printer
+from daskmeans.reports.text import summarize_model
 
 if TYPE_CHECKING:
     from daskmeans.io.source import Source
@@ -39,20 +40,8 @@ def describe_model(model: Any) -> dict[str, Any]:
 
 
 def print_model(printer: Printer, model: Any) -> None:
-    description = describe_model(model)
-    omitted = f"{model.n_omitted_:,} with label -1, of which {model.n_partly_missing_:,} are only partly missing"
-    printer.print_fields(
-        {
-            "Rows": description["n_samples"],
-            "Omitted rows": omitted if model.n_omitted_ else None,
-            "Features": description["n_features"],
-            "Clusters": description["n_clusters"],
-            "Inertia": f"{description['inertia']:.8g} ({description['distortion']:.6g} per row)",
-            "Iterations": f"{description['n_iter']} ({description['n_passes']:.3g} passes over the data)",
-            "Cluster sizes": f"{model.cluster_sizes_.min():,} to {model.cluster_sizes_.max():,}",
-        }
-    )
-    if (names := description["columns"]) is not None:
+    printer.print_fields(summarize_model(model))
+    if (names := get_feature_names(model)) is not None:
         centers = model.cluster_centers_[:PRINTED_CLUSTER_LIMIT, :PRINTED_FEATURE_LIMIT]
         part = f"first {len(centers)} clusters and {centers.shape[1]} features"
         printer.print_fields({"Centers": "all" if centers.shape == model.cluster_centers_.shape else part})

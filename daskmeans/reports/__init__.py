@@ -1,0 +1,1 @@
+"""The HTML report. Only ``charts`` imports matplotlib, and workers import only ``survey``."""

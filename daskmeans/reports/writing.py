@@ -1,0 +1,79 @@
+"""Checking and writing of the HTML report."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from daskmeans.estimators.base import CenterModel
+from daskmeans.estimators.selection import ClusterCountSelection
+from daskmeans.io.archive import PathLike
+from daskmeans.io.atomic import open_atomic
+from daskmeans.io.extras import import_extra
+from daskmeans.io.writing import check_file
+from daskmeans.reports.markup import build_page
+from daskmeans.reports.survey import survey_points
+
+
+def check_report(path: PathLike, *, overwrite: bool = False, inputs: Sequence[Any] = ()) -> None:
+    """Raise the error that writing a report to `path` would meet. See ``check_file`` for the parameters."""
+    if not os.fspath(path).lower().endswith((".html", ".htm")):
+        raise ValueError(f"Cannot write {path}: the path of a report must end with .html.")
+    import_extra("matplotlib", "plots")
+    check_file(path, overwrite=overwrite, inputs=inputs)
+
+
+def write_report(
+    path: PathLike, model_or_selection: CenterModel | ClusterCountSelection, X: Any, *, overwrite: bool = False
+) -> None:
+    """Write one self-contained HTML page that describes a model and how it clusters `X`.
+
+    It makes one pass over `X`, on the active ``distributed`` client if there is one. It needs the ``plots`` extra.
+
+    Parameters
+    ----------
+    path : str or path
+        A local path or URL that ends with ``.html``. The file appears only when it is complete.
+    model_or_selection : KMeans, XMeans or ClusterCountSelection
+        A fitted or loaded estimator, or the result of ``select_n_clusters``, which adds the curves of its criteria.
+    X : array-like, sparse matrix, DataFrame, xarray object, Dask collection or path
+        Rows with the features of the model: usually those that it was fitted to.
+    overwrite : bool, default False
+        Whether to replace an existing file.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> from daskmeans import KMeans
+    >>> X = [[0, 0], [0, 2], [10, 0], [10, 2]]
+    >>> write_report(f"{tempfile.mkdtemp()}/report.html", KMeans(2).fit(X), X)
+    """
+    selection = model_or_selection if isinstance(model_or_selection, ClusterCountSelection) else None
+    model = selection.model if selection else model_or_selection
+    if not isinstance(model, CenterModel):
+        raise TypeError(
+            f"model_or_selection must be a KMeans, an XMeans or the result of select_n_clusters; got {type(model)}."
+        )
+    check_report(path, overwrite=overwrite, inputs=[X])
+
+    from daskmeans.reports import sections  # It imports matplotlib.
+
+    source, centers = model._open_query(X), model._get_centers()
+    with model._open_points(source, None, centers.metric, len(centers), is_reused=False) as points:
+        survey = survey_points(points, centers, seed=0)
+    default_names = source.feature_names or [f"x{index}" for index in range(source.feature_count)]
+    feature_names = list(map(str, getattr(model, "feature_names_in_", default_names)))
+    page = build_page(
+        "k-means report",
+        source.name,
+        [
+            sections.build_summary(model, source, survey),
+            sections.build_selection(selection) if selection else None,
+            sections.build_sizes(survey.sizes),
+            sections.build_profiles(centers, survey, feature_names),
+            sections.build_projection(centers, survey, feature_names),
+            sections.build_label_map(source, survey),
+            sections.build_convergence(model.history_),
+        ],
+    )
+    with open_atomic(path) as file:
+        file.write(page.encode())
