@@ -310,9 +310,6 @@ def test_refusals_from_metadata(tmp_path):
     zarr.create_array(tmp_path / "huge.zarr", shape=(2**28, 4), chunks=(2**28, 1), dtype="f4")
     with pytest.raises(ValueError, match=r"4\.0 GiB at once .* the limit is 2 GiB"):
         open_source(tmp_path / "huge.zarr")
-    write_zarr(tmp_path / "partial.zarr", np.ones((4, 4)), attributes={"daskmeans_incomplete": True})
-    with pytest.raises(ValueError, match=r"partial\.zarr is incomplete"):
-        open_source(tmp_path / "partial.zarr")
     np.save(tmp_path / "x.npy", np.ones((4, 4)))
     (tmp_path / "x.npy").write_bytes((tmp_path / "x.npy").read_bytes()[:-1])
     with pytest.raises(ValueError, match=r"x\.npy: the file is truncated"):
@@ -425,15 +422,6 @@ def test_s3_sources(small_blocks, tmp_path, s3_filesystem, s3_bucket):
     for name in ("absent.zarr", "absent-*.npy", "absent"):
         with pytest.raises(FileNotFoundError, match="absent"):
             open_source(f"{s3_bucket}/lake/{name}")
-
-
-def test_incomplete_output_does_not_hide_the_input(tmp_path):
-    values, group = make_values((20, 4)), zarr.open_group(tmp_path / "a.zarr")
-    group.create_array("x", data=values)
-    group.create_group("output", attributes={"daskmeans_incomplete": True}).create_array("labels", data=values)
-    assert_rows_equal(open_source(tmp_path / "a.zarr"), values)
-    with pytest.raises(ValueError, match=r"a\.zarr/output is incomplete"):
-        open_source(tmp_path / "a.zarr/output/labels")
 
 
 @pytest.mark.parametrize("suffix", ["nc", "zarr"])

@@ -4,6 +4,7 @@ import errno
 import os
 import subprocess
 import sys
+from itertools import groupby
 
 import dask.array as da
 import fsspec
@@ -102,6 +103,36 @@ def test_failed_publication_in_s3_restores_the_earlier_output(s3_bucket, monkeyp
     assert published == [False]
     assert filesystem.find(s3_bucket) == before
     np.testing.assert_array_equal(zarr.open_array(url, mode="r")[...], LABELS)
+
+
+@pytest.mark.parametrize("name", ["a.zarr", "a.zarr/group/labels"])
+def test_s3_output_is_absent_or_complete_after_every_request(s3_bucket, monkeypatch, name):
+    url, filesystem, states = f"{s3_bucket}/{name}", fsspec.filesystem("s3"), []
+    monkeypatch.setattr("daskmeans.io.writers.zarr.CHUNK_BYTES", LABELS.nbytes // 2)
+    copy_file, remove = filesystem.cp_file, filesystem.rm
+
+    def record_state():
+        filesystem.invalidate_cache()
+        try:
+            states.append(open_array(url).compute().tolist())
+        except OSError, ValueError:
+            states.append(None)
+
+    def copy_singly(sources, targets):
+        for source, target in zip(sources, targets, strict=True):
+            copy_file(source, target)
+            record_state()
+
+    def remove_singly(paths):
+        for path in paths:
+            remove(path)
+            record_state()
+
+    monkeypatch.setattr(filesystem, "copy", copy_singly)
+    monkeypatch.setattr(filesystem, "rm", remove_singly)
+    write_array(LABELS + 1, url)
+    write_array(LABELS + 2, url, overwrite=True)
+    assert [state for state, _ in groupby(states)] == [None, (LABELS + 1).tolist(), None, (LABELS + 2).tolist()]
 
 
 def test_chunks_on_an_unshared_file_system_are_detected(client):

@@ -41,7 +41,7 @@ class Container(ABC):
         """Yield the arrays and sparse matrices below the group `path`."""
         for child in sorted(self.list_children(path)):
             child_path = posixpath.join(path, child)
-            if (node := self.get_node(child_path)) is None or is_incomplete(node):
+            if (node := self.get_node(child_path)) is None:
                 continue
             if is_sparse_matrix(node):
                 yield child_path, node._replace(shape=tuple(map(int, node.attributes["shape"])), is_numeric=True)
@@ -49,11 +49,6 @@ class Container(ABC):
                 yield from self.walk_arrays(child_path)
             else:
                 yield child_path, node
-
-
-def is_incomplete(node: Node) -> bool:
-    """Whether an unfinished ``write_array`` left `node`."""
-    return bool(node.attributes.get("daskmeans_incomplete"))
 
 
 def is_sparse_matrix(node: Node) -> bool:

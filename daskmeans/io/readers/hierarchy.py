@@ -7,7 +7,7 @@ from dataclasses import replace
 from daskmeans.io.labeled import Coordinates, Variable
 from daskmeans.io.readers import anndata
 from daskmeans.io.readers.combined import stack_arrays
-from daskmeans.io.readers.container import Container, Node, is_incomplete, is_sparse_matrix
+from daskmeans.io.readers.container import Container, Node, is_sparse_matrix
 from daskmeans.io.readers.conventions import decode_array, get_referenced_names
 from daskmeans.io.readers.stored import Columns, StoredArray
 
@@ -21,7 +21,6 @@ def open_member(container: Container, path: str, columns: Columns, exclude: Coll
         raise ValueError(f"{container.url} holds no Zarr array or group.")
     if node is None:
         raise ValueError(f"{container.url} has no array {path!r}. {_list_arrays(dict(container.walk_arrays('')))}")
-    _check_complete(container, path)
     if node.shape is None and not is_sparse_matrix(node):
         paths = {str(column): posixpath.join(path, str(column)) for column in columns or ()}
         if paths and all((item := container.get_node(each)) and item.shape for each in paths.values()):
@@ -57,12 +56,6 @@ def _list_ancestors(path: str) -> list[str]:
     """Return the groups above `path`, nearest first."""
     parent = posixpath.dirname(path)
     return [parent, *_list_ancestors(parent)] if path else []
-
-
-def _check_complete(container: Container, path: str) -> None:
-    for member in (path, *_list_ancestors(path)):
-        if (node := container.get_node(member)) and is_incomplete(node):
-            raise ValueError(f"{container.get_name(member)} is incomplete: the write that created it did not finish.")
 
 
 def _find_only_array(container: Container, path: str, group: Node, exclude: Collection[str]) -> tuple[str, Node]:
