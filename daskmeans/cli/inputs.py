@@ -97,7 +97,7 @@ class InputOptions:
         return Inputs(
             source,
             None if weight_values is None else open_weights(weight_values, source),
-            (self.id_column, open_column(path, self.id_column, source)) if self.id_column else None,
+            (self.id_column, open_column(path, self.id_column, source, is_verbatim=True)) if self.id_column else None,
         )
 
     def _open_columns(self, path: str, options: dict[str, Any]) -> Source:

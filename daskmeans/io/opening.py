@@ -91,11 +91,14 @@ def open_weights(sample_weight: Any, source: Source) -> Source:
     return weights
 
 
-def open_column(X: Any, name: str, source: Source) -> da.Array:
-    """Open the column or sibling dataset `name` of `X`, of any dtype, with the `row_chunks` of its `source`."""
+def open_column(X: Any, name: str, source: Source, *, is_verbatim: bool = False) -> da.Array:
+    """Open the column or sibling dataset `name` of `X`, of any dtype, with the `row_chunks` of its `source`.
+
+    If `is_verbatim`, a CSV column is text even if it looks like numbers, so that the identifier 001 stays 001.
+    """
     from daskmeans.io.readers.lazy import wrap_stored_array
 
-    opened = open_companion(X, source.array if isinstance(source, ArraySource) else None, name)
+    opened = open_companion(X, source.array if isinstance(source, ArraySource) else None, name, is_verbatim)
     axes = match_axes(opened, source, name)
     if isinstance(opened, GraphArray):
         return broadcast_graph(opened.array, axes, source.row_chunks)

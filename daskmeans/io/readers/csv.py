@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from gzip import GzipFile
 from typing import IO, Any
 
@@ -39,6 +39,9 @@ class CsvTable(Table):
 
     offsets: tuple[int, ...]
     range_rows: tuple[int, ...]
+
+    def keep_verbatim(self, name: str) -> Table:
+        return replace(self, schema=self.schema | {name: Column(np.dtype(object))}) if name in self.schema else self
 
     def read_columns(self, rows: slice, names: Sequence[str]) -> list[np.ndarray]:
         dtypes = {name: self.schema[name].dtype for name in names}
@@ -184,6 +187,11 @@ def _decompress(file: IO[bytes], url: str) -> Any:
 def _parse(data: bytes, url: str, names: list[str] | None, types: dict[str, Any] | None = None) -> Any:
     """Parse all columns with inferred types, or only the columns `types`. Without `names`, `data` has a header."""
     delimiter = "\t" if url.lower().removesuffix(".gz").endswith(".tsv") else ","
+    conversion = arrow_csv.ConvertOptions(
+        column_types=types, include_columns=list(types or ()), strings_can_be_null=True
+    )
+    if types and all(map(pa.types.is_string, types.values())):
+        conversion.null_values = [""]  # NA and null are valid identifiers.
     try:
         return arrow_csv.read_csv(
             pa.BufferReader(data),
@@ -192,7 +200,7 @@ def _parse(data: bytes, url: str, names: list[str] | None, types: dict[str, Any]
             arrow_csv.ParseOptions(
                 delimiter=delimiter, newlines_in_values=b'"' in data, invalid_row_handler=_skip_blank_row
             ),
-            arrow_csv.ConvertOptions(column_types=types, include_columns=list(types or ()), strings_can_be_null=True),
+            conversion,
         )
     except (pa.ArrowInvalid, UnicodeDecodeError) as error:
         raise ValueError(f"{error}. {_LAYOUT}") from error

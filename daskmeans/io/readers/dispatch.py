@@ -60,12 +60,12 @@ def open_input(data: Any, columns: Columns, exclude: Collection[str], has_featur
     raise TypeError(f"Expected an array, a sparse matrix, a DataFrame or a path; got {name}.")
 
 
-def open_companion(data: Any, opened: StoredArray | None, name: str) -> Opened:
+def open_companion(data: Any, opened: StoredArray | None, name: str, is_verbatim: bool) -> Opened:
     """Open the column or dataset `name` that accompanies `data`, whose features `opened` reads."""
     if isinstance(opened, TableArray):
-        return open_table_column(opened.table, name)
+        return open_table_column(opened.table.keep_verbatim(name) if is_verbatim else opened.table, name)
     if isinstance(opened, ConcatenatedArray) and isinstance(opened.parts[0], TableArray):
-        parts: list[Any] = [open_companion(data, part, name) for part in opened.parts]
+        parts: list[Any] = [open_companion(data, part, name, is_verbatim) for part in opened.parts]
         return concatenate_arrays(f"{opened.name}/{name}", parts)
     if isinstance(data, str | os.PathLike):
         from daskmeans.io.readers.files import open_path_sibling

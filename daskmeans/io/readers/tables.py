@@ -66,6 +66,10 @@ class Table(ABC):
     def read_rows(self, rows: slice, names: Sequence[str], dtype: np.dtype) -> np.ndarray:
         return join_columns(self.read_columns(rows, names), dtype)
 
+    def keep_verbatim(self, name: str) -> Table:
+        """Return a table that reads the column `name` as it is stored. Only a text format converts values."""
+        return self
+
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class TableArray(StoredArray):

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import warnings
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,14 @@ FORMULA = re.compile(r"[\t\r\n]|\s*(?:[=@]|[+-](?!\d+(?:\.\d+)?\Z))")
 
 def escape_formula(text: str) -> str:
     """Prefix an apostrophe to text that a spreadsheet would evaluate."""
-    return f"'{text}" if FORMULA.match(text) else text
+    if not FORMULA.match(text):
+        return text
+    warnings.warn(
+        "Text that a spreadsheet would evaluate, such as =1+1 or -a, is written with a leading apostrophe. "
+        "Write Parquet to keep it unchanged.",
+        stacklevel=1,
+    )
+    return f"'{text}"
 
 
 def format_column(column: np.ndarray) -> list[Any]:
