@@ -1,7 +1,7 @@
 """The flags that name a command's outputs, which are all checked before it reads the rows."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from typer import Option
@@ -39,20 +39,23 @@ class LabelOutputs:
         output = Output.from_labels(labels, np.broadcast_to(0.0, shape) if self.distances else None, inputs.identifiers)
         check_destination(output, self.labels, overwrite=self.overwrite, inputs=inputs.arrays)
 
-    def write_labels(self, model: Any, inputs: Inputs, labels: Any = None) -> int:
-        """Write the labels, predicting them unless given, and return the number of omitted rows."""
+    def write_labels(self, model: Any, inputs: Inputs, labels: Any = None) -> tuple[int, int]:
+        """Write the labels. Unless they are given, predict them and count the omitted and the partly missing rows."""
+        from daskmeans.io.labeled import attach_coordinates
         from daskmeans.io.writers.output import Output
         from daskmeans.io.writing import write_output
+        from daskmeans.points.outputs import COUNTED_ASSIGNMENT_DTYPE, COUNTED_LABEL_DTYPE, fill_assignments
 
         assert self.labels is not None
-        distances = None
-        if self.distances:
-            labels, distances = model.assign(inputs.source)
-        elif labels is None:
-            labels = model.predict(inputs.source)
-        output = Output.from_labels(labels, distances, inputs.identifiers)
+        distances = tally = None
+        if labels is None or self.distances:
+            dtype = COUNTED_ASSIGNMENT_DTYPE if self.distances else COUNTED_LABEL_DTYPE
+            result = model._map_rows(model._open_query(inputs.source), fill_assignments, dtype)
+            labels, tally = attach_coordinates(result["label"], inputs.source.coordinates), result["partly_missing"]
+            distances = result["distance"] if self.distances else None
+        output = replace(Output.from_labels(labels, distances, inputs.identifiers), tally=tally)
         write_output(output, self.labels, overwrite=self.overwrite)
-        return sum(output.omitted_counts or ())
+        return sum(omitted for omitted, _ in output.counts), sum(partly_missing for _, partly_missing in output.counts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,10 +65,11 @@ class ModelOutputs(LabelOutputs):
     labels: Annotated[str | None, LabelsOption] = None
     model: Annotated[str | None, Option(metavar="PATH", help="Save the model, an .npz file.")] = None
     centers: Annotated[str | None, Option(metavar="PATH", help="Write the centers, in any format of --labels.")] = None
+    report: Annotated[str | None, Option(metavar="PATH", help="Write a report with plots, one .html file.")] = None
 
     @property
     def paths(self) -> dict[str, str]:
-        paths = {"model": self.model, "centers": self.centers, "labels": self.labels}
+        paths = {"model": self.model, "centers": self.centers, "labels": self.labels, "report": self.report}
         return {name: path for name, path in paths.items() if path is not None}
 
     def check(self, inputs: Inputs, n_clusters: int, other_paths: Mapping[str, str]) -> None:
@@ -74,6 +78,7 @@ class ModelOutputs(LabelOutputs):
 
         from daskmeans.io.writers.output import Output
         from daskmeans.io.writing import check_destination, check_disjoint, check_file
+        from daskmeans.reports.writing import check_report
 
         check_disjoint({f"--{name}": path for name, path in (self.paths | dict(other_paths)).items()})
         if self.model is not None:
@@ -82,12 +87,18 @@ class ModelOutputs(LabelOutputs):
             centers = np.broadcast_to(0.0, (n_clusters, inputs.source.feature_count))
             output = Output.from_centers(centers, inputs.source.feature_names)
             check_destination(output, self.centers, overwrite=self.overwrite, inputs=inputs.arrays)
+        if self.report is not None:
+            check_report(self.report, overwrite=self.overwrite, inputs=inputs.arrays)
         self.check_labels(inputs)
 
-    def write(self, model: Any, inputs: Inputs) -> None:
-        """Write the model first: if writing the labels fails, ``predict`` can produce them from it."""
+    def write(self, model: Any, inputs: Inputs, selection: Any = None) -> None:
+        """Write the model first: if writing the labels fails, ``predict`` can produce them from it.
+
+        `selection` is the result of ``select_n_clusters`` that chose `model`, if any.
+        """
         from daskmeans.io.writers.output import Output
         from daskmeans.io.writing import write_output
+        from daskmeans.reports.writing import write_report
 
         if self.model is not None:
             model.save(self.model)
@@ -96,3 +107,5 @@ class ModelOutputs(LabelOutputs):
             write_output(output, self.centers, overwrite=self.overwrite)
         if self.labels is not None:
             self.write_labels(model, inputs, model.labels_)
+        if self.report is not None:
+            write_report(self.report, selection or model, inputs.source, overwrite=self.overwrite)

@@ -12,6 +12,7 @@ from daskmeans.cli.parameters import VerboseOption
 from daskmeans.cli.printing import Printer
 from daskmeans.cli.summary import get_feature_names
 from daskmeans.progress import show_progress
+from daskmeans.reports.text import summarize_rows
 
 
 def run_predict(
@@ -40,11 +41,8 @@ def run_predict(
     inputs = selection.open_inputs(source, model.feature_axis, feature_names=get_feature_names(model))
     outputs.check_labels(inputs)
     with cluster.connect(), show_progress() if verbose else nullcontext():
-        omitted_count = outputs.write_labels(model, inputs)
-    row_count = inputs.source.row_count
-    omitted = f"{omitted_count:,} with label -1" if omitted_count else None
-    printer.print_fields(
-        inputs.summarize_columns() | {"Rows": row_count, "Omitted rows": omitted, "Labels": outputs.labels}
-    )
-    counts = {"n_samples": row_count, "n_omitted": omitted_count}
+        omitted_count, partly_missing_count = outputs.write_labels(model, inputs)
+    rows = summarize_rows(inputs.source.row_count, omitted_count, partly_missing_count)
+    printer.print_fields(inputs.summarize_columns() | rows | {"Labels": outputs.labels})
+    counts = {"n_samples": rows["Rows"], "n_omitted": omitted_count, "n_partly_missing": partly_missing_count}
     printer.print_json(counts | inputs.describe() | {"outputs": {"labels": outputs.labels}})

@@ -15,6 +15,9 @@ from daskmeans.points.opening import open_points
 from daskmeans.points.segment import Segment
 
 ASSIGNMENT_DTYPE = np.dtype([("label", np.int32), ("distance", np.float64)])
+# The sum of "partly_missing" over all rows is the number of partly missing rows; its single values mean nothing.
+COUNTED_LABEL_DTYPE = np.dtype([("label", np.int32), ("partly_missing", np.int32)])
+COUNTED_ASSIGNMENT_DTYPE = np.dtype([*COUNTED_LABEL_DTYPE.descr, ("distance", np.float64)])
 
 _MAX_OUTPUT_BLOCK_BYTES = 64 * 2**20
 
@@ -24,8 +27,14 @@ def fill_labels(segment: Segment, centers: Centers, output: np.ndarray) -> None:
 
 
 def fill_assignments(segment: Segment, centers: Centers, output: np.ndarray) -> None:
-    output["label"], costs, _ = segment.assign(centers, with_costs=True)
-    output["distance"] = np.sqrt(costs) if centers.metric.name == "euclidean" else costs
+    """Fill the fields that `output` has: "label", and "distance" or "partly_missing" or both."""
+    fields = output.dtype.names or ()
+    output["label"], costs, statistics = segment.assign(centers, with_costs="distance" in fields)
+    if "distance" in fields:
+        output["distance"] = np.sqrt(costs) if centers.metric.name == "euclidean" else costs
+    if "partly_missing" in fields:
+        output["partly_missing"] = 0
+        output["partly_missing"][:1] = statistics.partly_missing_count
 
 
 def fill_distances(segment: Segment, centers: Centers, output: np.ndarray) -> None:
@@ -80,7 +89,7 @@ def _map_lazily(source: Source, row_map: RowMap, omits_nan: bool) -> Any:
         array = array.rechunk({0: tuple(sizes)})
     loader = BlockLoader(BlockPlan.from_source(source, len(row_map.centers), omits_nan), None, None)
     name = f"daskmeans-{row_map.fill.__name__.removeprefix('fill_')}"
-    token = dask.tokenize.tokenize(array.name, row_map.centers.token, name, omits_nan)
+    token = dask.tokenize.tokenize(array.name, row_map.centers.token, name, row_map.dtype, omits_nan)
     job = dask.delayed((row_map, loader), name=f"daskmeans-centers-{token}", traverse=False)
     return array.map_blocks(
         _map_block,

@@ -104,6 +104,25 @@ def test_glob_with_identifiers(run_cli, run_json, points):
     assert [file["row_count"] for file in run_json("info part-*.h5/x")["files"]] == [50, 130, 120]
 
 
+def test_csv_identifiers_are_copied_as_text(run_cli):
+    parts = [["001", "02", "30"], ["1.50", "1e3", "12345678901234567890123"], ["NA", "null", " 7", ""]]
+    for number, identifiers in enumerate(parts):
+        rows = (f"{identifier},{index},2\n" for index, identifier in enumerate(identifiers))
+        Path(f"part-{number}.csv").write_text("code,x,weight\n" + "".join(rows))
+    expected = [identifier for identifiers in parts for identifier in identifiers]
+    run_cli("fit part-*.csv -k 2 --id-column code --weights weight --model m.npz --labels labels.csv")
+    assert pd.read_csv("labels.csv", dtype=str, keep_default_na=False).code.tolist() == expected
+    run_cli("predict m.npz part-0.csv --id-column code --labels labels.parquet")
+    assert pd.read_parquet("labels.parquet").code.tolist() == parts[0]
+
+
+def test_report(run_cli):
+    assert "report.html" in run_cli("fit points.zarr -k 3 --report report.html").stdout
+    assert "All 300 rows" in Path("report.html").read_text("utf-8")
+    assert "exists" in run_cli("fit points.zarr -k 3 --model m.npz --report report.html", exit_code=1).stderr
+    assert not Path("m.npz").exists()
+
+
 def test_raster_with_missing_values(run_cli, run_json, points):
     values = points.T.reshape(2, 15, 20).copy()
     values[:, 0, :3] = values[0, 1, :2] = np.nan
@@ -115,7 +134,9 @@ def test_raster_with_missing_values(run_cli, run_json, points):
     xr.testing.assert_equal(written.bands, cube.bands)
     xr.testing.assert_equal(written.cluster.isnull(), cube.bands.isnull().any("band"))
     for name in "labels.zarr", "labels.nc":
-        assert "5 with label -1" in run_cli(f"predict m.npz cube.nc/bands --labels {name} --distances").stdout
+        for flags in "", "--distances --overwrite":
+            output = run_cli(f"predict m.npz cube.nc/bands --labels {name} {flags}").stdout
+            assert "5 with label -1, of which 2 are only partly missing" in output
         xr.testing.assert_equal(xr.load_dataset(name).label, written.cluster)
 
 

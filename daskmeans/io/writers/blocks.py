@@ -11,7 +11,7 @@ from dask.array.core import normalize_chunks, slices_from_chunks
 
 from daskmeans.io.source import Region
 from daskmeans.io.writers.computing import BlockGraph
-from daskmeans.io.writers.output import LABEL_FILL_VALUE, TEXT_KINDS, Output, count_omitted
+from daskmeans.io.writers.output import LABEL_FILL_VALUE, TEXT_KINDS, Output, count_block
 from daskmeans.progress import track_pass
 
 # The client holds one batch, or one block if that is larger. A batch holds 8 million labels.
@@ -64,9 +64,10 @@ def get_block_sizes(array: da.Array) -> list[int]:
 
 def iterate_batches(output: Output) -> Iterator[list[Block]]:
     """Yield the non-empty blocks of an aligned output in C order. The blocks of a batch are computed in parallel."""
-    for batch in compute_batches(list(output.columns.values())):
-        if output.omitted_counts is not None:
-            output.omitted_counts.extend(count_omitted(blocks[0]) for _, blocks in batch)
+    tallies = [] if output.tally is None else [output.tally]
+    for batch in compute_batches([*output.columns.values(), *tallies]):
+        if tallies:
+            output.counts.extend(count_block(blocks[0], blocks.pop()) for _, blocks in batch)
         yield batch
 
 

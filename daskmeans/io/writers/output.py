@@ -25,15 +25,17 @@ class Output:
         Names along the second axis of a single 2-D array.
     attributes
         Attributes of the primary array, for the formats that have attributes.
-    omitted_counts
-        If a list, writing appends the number of -1 labels in each block, which saves a pass to count them.
+    tally
+        Integers of the same shape that are computed with the columns but not written. Writing appends to `counts`,
+        for each block, the number of -1 labels and the sum of `tally`, which saves a pass to count them.
     """
 
     columns: dict[str, Any]
     coordinates: Coordinates | None = None
     feature_names: tuple[str, ...] | None = None
     attributes: dict[str, Any] = field(default_factory=dict)
-    omitted_counts: list[int] | None = None
+    tally: Any = None
+    counts: list[tuple[int, int]] = field(default_factory=list)
 
     @classmethod
     def from_labels(cls, labels: Any, distances: Any = None, identifiers: tuple[str, Any] | None = None) -> Self:
@@ -42,7 +44,7 @@ class Output:
         if identifiers is not None:
             name, values = identifiers
             columns[f"source_{name}" if name in columns else name] = values
-        return cls(columns, get_coordinates(labels), omitted_counts=[])
+        return cls(columns, get_coordinates(labels))
 
     @classmethod
     def from_centers(cls, centers: np.ndarray, feature_names: Sequence[str] | None) -> Self:
@@ -80,8 +82,8 @@ class Output:
         return dict(zip(names, self.columns.values(), strict=True))
 
 
-def count_omitted(labels: np.ndarray) -> int:
-    return int(np.count_nonzero(labels == LABEL_FILL_VALUE))
+def count_block(labels: np.ndarray, tally: np.ndarray) -> tuple[int, int]:
+    return int(np.count_nonzero(labels == LABEL_FILL_VALUE)), int(tally.sum())
 
 
 def resolve_chunks(array: Any) -> Any:

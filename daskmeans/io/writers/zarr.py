@@ -8,6 +8,7 @@ import warnings
 from functools import partial
 from typing import Any
 
+import dask.array as da
 import numpy as np
 import zarr
 
@@ -16,7 +17,7 @@ from daskmeans.io.writers.blocks import convert_block, get_block_sizes, get_item
 from daskmeans.io.writers.computing import BlockGraph
 from daskmeans.io.writers.destination import Destination
 from daskmeans.io.writers.layout import Layout, plan_layout
-from daskmeans.io.writers.output import Output, count_omitted
+from daskmeans.io.writers.output import Output, count_block
 from daskmeans.io.writers.stores import METADATA_NAMES, publish_node, stage_store
 from daskmeans.progress import track_pass
 
@@ -94,9 +95,8 @@ def create_array(url: str, variable: Variable, item_bytes: int, zarr_format: Any
     )
 
 
-def store_chunk(array: zarr.Array, block: np.ndarray, block_id: tuple[int, ...]) -> int:
+def store_chunk(array: zarr.Array, block: np.ndarray, block_id: tuple[int, ...]) -> None:
     array.blocks[block_id] = block
-    return count_omitted(block)
 
 
 def store_results(output: Output, arrays: list[Any], destination: Destination) -> None:
@@ -104,16 +104,20 @@ def store_results(output: Output, arrays: list[Any], destination: Destination) -
         store_blocks(output, arrays)
         return
     # Each block is one whole chunk, so no two tasks write the same object.
-    stored = []
+    stored, chunked = [], []
     for values, array in zip(output.columns.values(), arrays, strict=True):
         meta = convert_block(np.empty((0,) * values.ndim, values.dtype))
         chunks = values.map_blocks(convert_block, meta=meta).rechunk(array.chunks, method="tasks")
+        chunked.append(chunks)
         stored.append(chunks.map_blocks(partial(store_chunk, array), meta=meta, name=f"write-{uuid.uuid4().hex}"))
+    if output.tally is not None:
+        tally = output.tally.rechunk(chunked[0].chunks, method="tasks")
+        stored.append(da.map_blocks(count_block, chunked[0], tally, meta=tally._meta))
     sizes = get_block_sizes(stored[0])
     with track_pass("write", sum(sizes)) as advance:
-        counts = BlockGraph(stored).compute_blocks(range(len(sizes)), lambda index: advance(sizes[index]))
-    if output.omitted_counts is not None:
-        output.omitted_counts.extend(count for count, *_ in counts)
+        results = BlockGraph(stored).compute_blocks(range(len(sizes)), lambda index: advance(sizes[index]))
+    if output.tally is not None:
+        output.counts.extend(counts for *_, counts in results)
     destination.filesystem.invalidate_cache()
     if any(array.nchunks_initialized != array.nchunks for array in arrays):
         raise OSError(
