@@ -3,6 +3,7 @@
 The photographs ship with scikit-learn under the CC BY 2.0 license. docs/examples.md has their credits.
 """
 
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -33,7 +34,8 @@ def quantize_photograph(name: str, color_count: int, output_directory: Path) -> 
 def main(
     color_count: Annotated[int, typer.Option(min=1, max=256)] = 16, output_directory: Path = Path("output")
 ) -> None:
-    with Client(n_workers=2, host="127.0.0.1", dashboard_address="127.0.0.1:0"):
+    # Workers can log a harmless heartbeat error as they shut down. The errors of tasks still reach the client.
+    with Client(n_workers=2, host="127.0.0.1", dashboard_address="127.0.0.1:0", silence_logs=logging.CRITICAL):
         for name in "china", "flower":
             quantize_photograph(name, color_count, output_directory)
 
