@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from daskmeans.algorithms.seeds import derive_seed
 from daskmeans.kernels.moves import find_partners
-from daskmeans.kernels.random import draw_uniforms
+from daskmeans.kernels.random import draw_members, draw_uniforms
 from daskmeans.points.base import Points, Reduction
 from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
@@ -13,6 +14,7 @@ from daskmeans.points.pool import map_threads
 from daskmeans.points.segment import Segment
 from daskmeans.points.statistics import Statistics
 
+_OUTLIER_COST_RATIO = 20  # to the cluster's mean cost; 4.5 standard deviations in one dimension
 _MAX_MATRIX_BYTES = 4 * 2**20
 
 
@@ -25,37 +27,51 @@ class Splits(NamedTuple):
     gains: np.ndarray
 
 
-def _sum_children(segment: Segment, argument: tuple[Centers, Centers, int | None]) -> Statistics:
-    parents, children, seed = argument
-    labels = segment.get_labels(parents)
-    if seed is not None:
-        labels = 2 * labels + (draw_uniforms(seed, segment.get_indices()) < 0.5)
-    return segment.assign_children(labels, children, 2 if seed is None else 1, with_totals=True).statistics
+class _Halves(NamedTuple):
+    statistics: Statistics
+    members: np.ndarray  # per cluster: the priority, cost and index of a row drawn in proportion to its cost
+
+    def merge(self, other: _Halves) -> _Halves:
+        members = np.where(other.members[:, :1] > self.members[:, :1], other.members, self.members)
+        return _Halves(self.statistics.merge(other.statistics), members)
+
+
+def _sum_halves(segment: Segment, argument: tuple[Centers, Centers, int]) -> _Halves:
+    parents, copies, seed = argument
+    labels, indices = segment.get_labels(parents), segment.get_indices()
+    halves = 2 * labels + (draw_uniforms(seed, indices) < 0.5)
+    _, costs, statistics = segment.assign_children(halves, copies, 1, with_costs=True, with_totals=True)
+    uniforms = draw_uniforms(derive_seed(seed, "member"), indices)
+    return _Halves(statistics, draw_members(uniforms, labels, costs, segment.weights, indices, len(parents)))
+
+
+def _sum_children(segment: Segment, argument: tuple[Centers, Centers]) -> Statistics:
+    parents, children = argument
+    return segment.assign_children(segment.get_labels(parents), children, 2, with_totals=True).statistics
 
 
 def propose_splits(points: Points, centers: Centers, seed: int, step_count: int = 3) -> Splits:
-    """Halve every cluster at random, and run `step_count` steps of 2-means in all of them at once.
+    """Run `step_count` steps of 2-means in every cluster at once, at two distances per row and step.
 
-    A step costs two distances per row, whatever the number of clusters.
+    The children start at the means of random halves, which leads to a split across the widest direction. That split
+    would overlook a few distant rows, so a child starts at a row drawn in proportion to its cost if that is one.
     """
-    values = np.repeat(centers.values, 2, axis=0)
-    for step in range(step_count + 1):
+    copies = Centers(np.repeat(centers.values, 2, axis=0), points.metric)
+    halves, members = points.map_reduce(Reduction("split", _sum_halves, _Halves.merge, (centers, copies, seed)))
+    values = halves.compute_update(copies).values
+    parents = Statistics(halves.totals[::2] + halves.totals[1::2], halves.is_sparse)
+    update = parents.compute_update(centers)
+    if len(clusters := np.flatnonzero(members[:, 1] * parents.weights > _OUTLIER_COST_RATIO * parents.costs)):
+        clusters = clusters[np.argsort(members[clusters, 2])]
+        outliers = points.take(members[clusters, 2].astype(np.int64)).rows
+        values[2 * clusters], values[2 * clusters + 1] = update.values[clusters], points.build_centers(outliers).values
+    for _step in range(step_count):
         children = Centers(values, points.metric)
-        argument = centers, children, None if step else seed
-        statistics = points.map_reduce(Reduction("split", _sum_children, Statistics.merge, argument))
+        statistics = points.map_reduce(Reduction("split", _sum_children, Statistics.merge, (centers, children)))
         values, gains, _ = statistics.compute_update(children)
-        if not step:
-            parent_costs = _measure_parent_costs(centers, statistics)
-    costs = np.maximum(statistics.costs - gains, 0).reshape(-1, 2)
-    weights = statistics.weights.reshape(-1, 2)
-    gains = np.where(weights.all(axis=1), parent_costs - costs.sum(axis=1), 0.0)
+    costs, weights = np.maximum(statistics.costs - gains, 0).reshape(-1, 2), statistics.weights.reshape(-1, 2)
+    gains = np.where(weights.all(axis=1), parents.costs - update.gains - costs.sum(axis=1), 0.0)
     return Splits(values.reshape(len(centers), 2, -1), weights, costs, gains)
-
-
-def _measure_parent_costs(centers: Centers, halves: Statistics) -> np.ndarray:
-    """Return each cluster's cost about its mean, from the statistics of its halves about its center."""
-    statistics = Statistics(halves.totals[::2] + halves.totals[1::2], halves.is_sparse)
-    return statistics.costs - statistics.compute_update(centers).gains
 
 
 def split_centers(centers: Centers, splits: Splits, clusters: np.ndarray) -> Centers:

@@ -59,7 +59,7 @@ def search_by_breathing(points: MemoryPoints, centers: Centers, pass_count: int,
         return len(trial.history) > 1 and trial.updated_inertia - best.updated_inertia > _HOPELESS_GAINS * trial.gain
 
     while spent < pass_count and best.updated_inertia > 0 and failure_count < max_failures:
-        if not failure_count:
+        if failure_count % 3 == 0:
             splits = propose_splits(points, best.centers, derive_seed(seed, spent), step_count=2)
             spent += 2
             if splits.gains.max() <= _SEPARATION * propose_merges(best.centers, best.statistics.weights).costs.min():

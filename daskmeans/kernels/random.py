@@ -59,3 +59,16 @@ def select_rows(
         table[0, row], table[1, row] = factor * costs[position], factor * coverage[labels[position]]
         table[2, row] = uniforms[position]
     return positions[:count], table
+
+
+@kernel
+def draw_members(
+    uniforms: np.ndarray, labels: np.ndarray, costs: np.ndarray, weights: np.ndarray, indices: np.ndarray, n_clusters: int
+) -> np.ndarray:
+    """Return the (priority, cost, index) of each cluster's row with the highest ``weight * cost / uniform``."""
+    members = np.zeros((n_clusters, 3))
+    for row in range(len(labels)):
+        label, priority = labels[row], costs[row] * (weights[row] if len(weights) else 1.0) / uniforms[row]
+        if label >= 0 and priority > members[label, 0]:
+            members[label, 0], members[label, 1], members[label, 2] = priority, costs[row], indices[row]
+    return members

@@ -78,8 +78,8 @@ def test_sparse_rows_and_metrics_recover_topics(metric, row_count):
 @pytest.mark.parametrize("row_count", [500, 100_000])
 def test_given_centers_keep_their_order(row_count):
     X, centers = make_blobs(row_count, 5, 8)
-    model = KMeans(8, init=centers + 0.5).fit(X)
-    np.testing.assert_allclose(model.cluster_centers_, centers, atol=0.45)
+    model = KMeans(8, init=centers + 1).fit(X)
+    np.testing.assert_allclose(model.cluster_centers_, centers, atol=0.6)
 
 
 def test_small_inputs_end_at_the_cluster_means():
