@@ -1,6 +1,7 @@
 """Local search that moves centers from where they save least to where they save most (Kanungo et al. 2004)."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from daskmeans.points.local import MemoryPoints
 
 _TRIAL_TOLERANCE = 1e-3
 _MAX_TRIAL_ITERATIONS = 12
-_HOPELESS_GAINS = 10  # A trial ends when it trails the best inertia by this many times its next gain.
+_HOPELESS_GAINS = 30  # A trial ends when it trails the best inertia by this many times its next gain.
 _SEPARATION = 0.1  # No trial succeeds if every split gains less than this fraction of the cheapest merge.
 
 _GROWTH_FACTOR = 1.5
@@ -29,10 +30,11 @@ def _list_merges(merges: Merges, is_used: np.ndarray) -> Iterator[int]:
             yield cluster
 
 
-def merge_cheapest(centers: Centers, weights: np.ndarray, n_clusters: int) -> Centers:
-    """Merge pairs of clusters until `n_clusters` remain."""
+def merge_cheapest(centers: Centers, weights: np.ndarray, n_clusters: int, factors: Any = 1.0) -> Centers:
+    """Merge pairs of clusters until `n_clusters` remain. `factors` scale each cluster's cost in the first round."""
     while len(centers) > n_clusters:
         merges, values, weights = propose_merges(centers, weights), centers.values.copy(), weights.copy()
+        merges, factors = merges._replace(costs=merges.costs * factors), 1.0
         is_used, is_kept = np.zeros(len(values), bool), np.ones(len(values), bool)
         for _, cluster in zip(range(len(values) - n_clusters), _list_merges(merges, is_used), strict=False):
             merge_pair(values, weights, cluster, merges.partners[cluster])
@@ -69,7 +71,10 @@ def search_by_breathing(points: MemoryPoints, centers: Centers, pass_count: int,
         ranks = splits.gains * generator.lognormal(0, 0.3 * min(failure_count, 3), n_clusters)
         chosen = np.argsort(-ranks, kind="stable")[: min(count, np.count_nonzero(ranks > 0))]
         grown = run_lloyd(points, split_centers(best.get_updated_centers(), splits, chosen), 1, _TRIAL_TOLERANCE)
-        centers = merge_cheapest(grown.get_updated_centers(), grown.statistics.weights, n_clusters)
+        factors = generator.lognormal(0, 0.1 * min(failure_count, 3), len(grown.centers))
+        if failure_count % 2 and len(chosen):  # The cheapest merges often undo the splits, so protect the first.
+            factors[[chosen[0], n_clusters]] *= 100
+        centers = merge_cheapest(grown.get_updated_centers(), grown.statistics.weights, n_clusters, factors)
         trial = run_lloyd(
             points, centers, _MAX_TRIAL_ITERATIONS, _TRIAL_TOLERANCE, observe=is_hopeless, has_momentum=True
         )
