@@ -48,6 +48,10 @@ class _Pass:
 _monitor: ContextVar[tuple[Display, Iterator[int]] | None] = ContextVar("monitor", default=None)
 
 
+def is_progress_shown() -> bool:
+    return _monitor.get() is not None
+
+
 @contextmanager
 def track_pass(name: str, row_count: int) -> Iterator[Advance]:
     """Yield a function that reports finished rows, if the caller is inside ``show_progress``."""
@@ -68,7 +72,7 @@ def track_pass(name: str, row_count: int) -> Iterator[Advance]:
 @contextmanager
 def show_progress() -> Iterator[None]:
     """Report each pass with its rate and remaining time on standard error."""
-    if _monitor.get() is not None:
+    if is_progress_shown():
         yield
         return
     from rich.console import Console

@@ -110,7 +110,7 @@ class StreamedPoints(Points):
 
     def gather(self) -> MemoryPoints:
         loader = replace(self.loader, plan=replace(self.plan, memo_bytes=choose_memo_bytes(self.source)))
-        blocks = self._map_blocks(loader.load_region, self._get_regions(), "read", not self.source.is_in_memory)
+        blocks = self._map_blocks(loader.load_region, self._get_regions(), "read", True)
         return MemoryPoints(self.source, loader.plan, self.metric, list(blocks))
 
     def _reduce[Result](self, reduction: Reduction[Result], regions: dict[int, Region] | None = None) -> Result:

@@ -5,24 +5,28 @@ from daskmeans.io.source import GraphSource, ReadableSource, Source
 from daskmeans.points.base import Points
 from daskmeans.points.blocks import BlockPlan
 from daskmeans.points.loading import BlockLoader
-from daskmeans.points.local import StreamedPoints
-from daskmeans.points.memory import plan_memory
+from daskmeans.points.local import MemoryPoints, StreamedPoints
+from daskmeans.points.memory import choose_memo_bytes, plan_memory
 from daskmeans.points.metric import Metric
-from daskmeans.points.pool import get_thread_count
+from daskmeans.points.pool import get_thread_count, map_threads
+from daskmeans.progress import is_progress_shown
 
 
 def open_points(
     source: Source, weights: Source | None, metric: Metric, n_clusters: int, omits_nan: bool, *, is_reused: bool = True
 ) -> Points:
     """Return points on the active client, or else on threads. If `is_reused`, data that fit are kept in memory."""
-    plan = BlockPlan.from_source(source, n_clusters, omits_nan)
+    memo_bytes = choose_memo_bytes(source) if source.is_in_memory else 0
+    plan = BlockPlan.from_source(source, n_clusters, omits_nan, memo_bytes)
     if source.is_in_memory and isinstance(weights, GraphSource):
         weights = open_weights(weights.array[..., 0].compute(), source)
     streamed = None
     if isinstance(source, ReadableSource) and (weights is None or isinstance(weights, ReadableSource)):
-        streamed = StreamedPoints(source, BlockLoader(plan, source, weights), metric, is_monitored=True)
+        loader = BlockLoader(plan, source, weights)
         if source.is_in_memory:
-            return _hold_in_memory(streamed)
+            blocks = map_threads(loader.load_region, list(map(plan.get_region, range(plan.block_count))))
+            return MemoryPoints(source, plan, metric, list(blocks), is_monitored=is_progress_shown())
+        streamed = StreamedPoints(source, loader, metric, is_monitored=True)
 
     from daskmeans.execution.executors import LocalExecutor, find_executor
     from daskmeans.points.graph import GraphPoints
