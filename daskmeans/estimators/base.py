@@ -126,13 +126,15 @@ class CenterModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         """Return ``cluster_centers_``, packed once for as long as they are unchanged."""
         if "cluster_centers_" not in vars(self):
             raise NotFittedError(f"This {type(self).__name__} instance is not fitted yet. Call 'fit' first.")
-        values, scale = np.asarray(self.cluster_centers_, np.float64), self.scale_
-        key = values.tobytes(), values.shape, self.metric, None if scale is None else scale.tobytes()
         cached_key, centers = self._cache.get("centers", (None, None))
-        if key != cached_key:
-            centers = Centers(values.copy(), Metric(self.metric, scale))
+        if (key := self._get_centers_key()) != cached_key:
+            centers = Centers(np.array(self.cluster_centers_, np.float64, order="C"), Metric(self.metric, self.scale_))
             self._cache["centers"] = key, centers
         return centers
+
+    def _get_centers_key(self) -> tuple:
+        values, scale = np.asarray(self.cluster_centers_, np.float64), self.scale_
+        return values.tobytes(), values.shape, self.metric, None if scale is None else scale.tobytes()
 
     def _open_source(self, X: Any) -> Source:
         source = open_source(X, feature_axis=self.feature_axis)

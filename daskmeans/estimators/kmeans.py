@@ -7,8 +7,8 @@ from sklearn.callback import CallbackSupportMixin, with_callbacks
 
 from daskmeans.algorithms.fitting import Settings, run_restarts, standardize_points
 from daskmeans.algorithms.hartigan import check_hartigan
-from daskmeans.algorithms.lloyd import Clustering, Observer, build_clustering
-from daskmeans.algorithms.minibatch import update_online
+from daskmeans.algorithms.lloyd import Clustering, Observer
+from daskmeans.algorithms.streaming import absorb_batch, choose_stream_centers
 from daskmeans.estimators import parameters
 from daskmeans.estimators.base import CenterModel, check_cluster_sizes
 from daskmeans.estimators.resume import open_checkpoint
@@ -18,7 +18,6 @@ from daskmeans.io.source import Source
 from daskmeans.points.base import Points
 from daskmeans.points.centers import Centers
 from daskmeans.points.metric import Metric
-from daskmeans.points.statistics import Statistics
 
 _CUMULATIVE_ATTRIBUTES = ("cluster_sizes_", "n_iter_", "n_omitted_", "n_partly_missing_")
 
@@ -152,7 +151,8 @@ class KMeans(CallbackSupportMixin, CenterModel):
         """Move each center to the running mean of all rows that it has attracted (MacQueen 1967).
 
         The rows of a batch are assigned to the centers from before the call. An unfitted model starts from an `init`
-        array, with no weight, or else from a fit of the first batch, which also fixes the scale of `standardize`.
+        array, with no weight, or else from a short search in the first batch. That batch fixes the scale of
+        `standardize`.
 
         ``cluster_weights_``, ``cluster_sizes_``, ``n_iter_`` and the counts of omitted rows accumulate. ``labels_``
         and ``inertia_`` describe this batch under the new centers. A failed call leaves the model unchanged.
@@ -165,37 +165,35 @@ class KMeans(CallbackSupportMixin, CenterModel):
         ([2.0, 12.0], [3, 1])
         """
         self._check_parameters()
-        if is_fitted := "cluster_centers_" in vars(self):
-            source, centers, weights = self._open_query(X), self._get_centers(), self.cluster_weights_
+        if "cluster_centers_" in vars(self):
+            source, centers = self._open_query(X), self._get_centers()
             if len(centers) != self.n_clusters:
                 raise ValueError(f"n_clusters={self.n_clusters}, but the model has {len(centers)} centers. Call 'fit'.")
-        else:
-            source, weights = self._open_source(X), np.zeros(self.n_clusters)
-        metric = centers.metric if is_fitted else Metric(self.metric)
-        settings = None if is_fitted else self._resolve_settings(source, is_batch=True)
-        with self._open_points(source, sample_weight, metric, len(weights)) as points:
-            if settings is None:
-                statistics = points.compute_statistics(centers, "update")
-            else:
-                centers, statistics = self._start_stream(points, settings)
-            centers, weights = update_online(centers, weights, statistics)
-            clustering = build_clustering(centers, points.compute_statistics(centers, "score"))
-            totals = {name: getattr(self, name) for name in _CUMULATIVE_ATTRIBUTES if is_fitted}
-            self._store_clustering(points, clustering, keeps_names=is_fitted)
-        self.cluster_weights_, self.cluster_sizes_ = weights, statistics.sizes
-        vars(self).update({name: total + getattr(self, name) for name, total in totals.items()})
+            with self._open_points(source, sample_weight, centers.metric, len(centers)) as points:
+                self._absorb_batch(points, centers, is_first=False)
+            return self
+        source = self._open_source(X)
+        settings = self._resolve_settings(source, is_batch=True)
+        with self._open_points(source, sample_weight, Metric(self.metric), settings.n_clusters) as points:
+            if self.standardize:
+                standardize_points(points, NO_CHECKPOINT)
+            centers = choose_stream_centers(points, settings, parameters.resolve_seed(self.random_state))
+            self._absorb_batch(points, centers, is_first=True)
         return self
 
-    def _start_stream(self, points: Points, settings: Settings) -> tuple[Centers, Statistics]:
-        """Return the initial centers of ``partial_fit``, and the statistics of the first batch."""
-        if self.standardize:
-            standardize_points(points, NO_CHECKPOINT)
-        if isinstance(settings.init, np.ndarray):
-            centers = points.build_centers(settings.init)
-            return centers, points.compute_statistics(centers, "update")
-        clustering = run_restarts(points, settings, parameters.resolve_seed(self.random_state), NO_CHECKPOINT, None)
-        check_cluster_sizes(clustering)
-        return clustering.centers, clustering.statistics
+    def _absorb_batch(self, points: Points, centers: Centers, *, is_first: bool) -> None:
+        """Update `centers` with `points`. No attribute changes until every pass and check has succeeded."""
+        weights = np.zeros(len(centers)) if is_first else self.cluster_weights_
+        statistics, weights, clustering = absorb_batch(points, centers, weights)
+        if is_first and isinstance(self.init, str):
+            check_cluster_sizes(clustering)
+        totals = {name: 0 if is_first else getattr(self, name) for name in _CUMULATIVE_ATTRIBUTES}
+        self._store_clustering(points, clustering, keeps_names=not is_first)
+        self.cluster_weights_, self.cluster_sizes_ = weights, statistics.sizes
+        for name, total in totals.items():
+            setattr(self, name, total + getattr(self, name))
+        if clustering.centers.order is None:  # Otherwise ``predict`` would compute bounds that it never uses.
+            self._cache["centers"] = self._get_centers_key(), clustering.centers
 
     def _check_parameters(self) -> None:
         parameters.check_integer("n_clusters", self.n_clusters, 1)

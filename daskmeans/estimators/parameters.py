@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Collection
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -17,13 +16,20 @@ INIT_METHODS = ("k-means||", "k-means++", "random", "random-partition")
 SCORED_METRICS = ("euclidean", "cosine")  # The BIC and the other scores need distances.
 MAX_CENTER_VALUES = 2**27  # n_clusters * n_features: 1 GiB of float64
 
+# Tuples of concrete types: ``partial_fit`` checks on every call, and abstract types and unions cost microseconds.
+_INTEGER_TYPES = int, np.integer
+_REAL_TYPES = float, np.floating, *_INTEGER_TYPES
+_AXIS_TYPES = type(None), str, *_INTEGER_TYPES
+_PATH_TYPES = type(None), str, os.PathLike
+_GENERATOR_TYPES = type(None), np.random.RandomState, np.random.Generator
+
 
 def _reject(name: str, value: Any, accepted: str) -> ValueError:
     return ValueError(f"The {name!r} parameter must be {accepted}; got {value!r}.")
 
 
 def check_integer(name: str, value: Any, minimum: int) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < minimum:
+    if not isinstance(value, _INTEGER_TYPES) or isinstance(value, bool) or int(value) < minimum:
         raise _reject(name, value, f"an integer of at least {minimum}")
     return int(value)
 
@@ -39,24 +45,24 @@ def check_shared_parameters(estimator: Any) -> None:
     check_choice("metric", estimator.metric, METRIC_CODES)
     check_choice("nan_policy", estimator.nan_policy, ("raise", "omit"))
     check_integer("max_iter", estimator.max_iter, 1)
-    if not isinstance(estimator.tol, Real) or not 0 <= float(estimator.tol) < math.inf:
+    if not isinstance(estimator.tol, _REAL_TYPES) or not 0 <= float(estimator.tol) < math.inf:
         raise _reject("tol", estimator.tol, "a finite number of at least 0")
-    if not isinstance(estimator.standardize, bool | np.bool):
+    if not isinstance(estimator.standardize, (bool, np.bool)):
         raise _reject("standardize", estimator.standardize, "True or False")
-    if not isinstance(estimator.verbose, Integral | np.bool):
+    if not isinstance(estimator.verbose, (int, np.integer, np.bool)):
         raise _reject("verbose", estimator.verbose, "True or False")
-    if not isinstance(estimator.feature_axis, Integral | str | None):
+    if not isinstance(estimator.feature_axis, _AXIS_TYPES):
         raise _reject("feature_axis", estimator.feature_axis, "None, an axis or a dimension name")
-    if not isinstance(getattr(estimator, "checkpoint", None), str | os.PathLike | None):
+    if not isinstance(getattr(estimator, "checkpoint", None), _PATH_TYPES):
         raise _reject("checkpoint", estimator.checkpoint, "None or a path")
-    if not isinstance(estimator.random_state, np.random.RandomState | np.random.Generator | None):
+    if not isinstance(estimator.random_state, _GENERATOR_TYPES):
         check_integer("random_state", estimator.random_state, 0)
     if estimator.standardize and estimator.metric != "euclidean":
         raise ValueError(f"standardize=True requires metric='euclidean'; got metric={estimator.metric!r}.")
 
 
 def resolve_seed(random_state: Any) -> int:
-    if isinstance(random_state, Integral):
+    if isinstance(random_state, _INTEGER_TYPES):
         return int(random_state)
     if isinstance(random_state, np.random.Generator):
         return int(random_state.integers(2**63))

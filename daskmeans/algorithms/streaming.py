@@ -1,0 +1,46 @@
+"""Clustering of rows that arrive in batches, each of which is seen once."""
+
+import numpy as np
+
+from daskmeans.algorithms.auto import search_centers
+from daskmeans.algorithms.effort import plan_effort
+from daskmeans.algorithms.fitting import Settings, run_restarts
+from daskmeans.algorithms.lloyd import Clustering, build_clustering, enable_bounds
+from daskmeans.algorithms.minibatch import update_online
+from daskmeans.algorithms.training import open_training_set
+from daskmeans.io.checkpoint import NO_CHECKPOINT
+from daskmeans.points.base import Points
+from daskmeans.points.centers import Centers
+from daskmeans.points.local import MemoryPoints
+from daskmeans.points.statistics import Statistics
+
+# Later batches move the first centers anyway, so these get a fraction of a fit's search.
+_START_ROWS_PER_CENTER, _MIN_START_ROWS = 64, 2048
+_START_PASSES = 12
+_MIN_BOUNDED_VALUES = 2**21  # rows times centers; below this, ordering the centers costs more than bounds save
+
+
+def choose_stream_centers(points: Points, settings: Settings, seed: int) -> Centers:
+    """Return the centers to which the first batch is assigned."""
+    if isinstance(settings.init, np.ndarray):
+        return points.build_centers(settings.init)
+    if settings.algorithm != "auto" or settings.n_init > 1:
+        return run_restarts(points, settings, seed, NO_CHECKPOINT, None).centers
+    row_count = max(_START_ROWS_PER_CENTER * settings.n_clusters, _MIN_START_ROWS)
+    effort = plan_effort(points.source, settings.n_clusters, settings.tol)
+    pass_count = min(effort.breathing_passes, _START_PASSES)
+    effort = effort._replace(search_rows=row_count, breathing_passes=pass_count, batch_count=0)
+    training = open_training_set(points, settings.n_clusters, row_count, seed, None, NO_CHECKPOINT)
+    return search_centers(training, settings.init, settings.n_clusters, effort, seed)[0]
+
+
+def absorb_batch(points: Points, centers: Centers, weights: np.ndarray) -> tuple[Statistics, np.ndarray, Clustering]:
+    """Update `centers`, which have attracted `weights` so far, with `points`.
+
+    Returns the statistics of the batch under `centers`, the new weights, and its clustering by the new centers.
+    """
+    if isinstance(points, MemoryPoints) and points.row_count * len(centers) >= _MIN_BOUNDED_VALUES:
+        centers = enable_bounds(points, centers)
+    statistics = points.compute_statistics(centers, "update")
+    centers, weights = update_online(centers, weights, statistics)
+    return statistics, weights, build_clustering(centers, points.compute_statistics(centers, "score"))
