@@ -17,11 +17,12 @@ _FIRST_MEMORY, _LAST_MEMORY = 0.4, 0.95
 
 def update_online(centers: Centers, weights: np.ndarray, statistics: Statistics) -> tuple[Centers, np.ndarray]:
     """Return the running means of rows of `weights` at `centers` and of the rows in `statistics` (MacQueen 1967)."""
-    values, weights = statistics.compute_update(centers).means, weights + statistics.weights
-    values -= centers.values
-    values *= (statistics.weights / np.where(weights > 0, weights, 1.0))[:, None]
-    values += centers.values
-    return centers.move_to(centers.metric.project(values)), weights
+    # Earlier rows have no residual from their mean, so they add only their weight.
+    combined = Statistics(statistics.totals.copy(), is_sparse=False)
+    if statistics.is_sparse:
+        combined.totals[:, : centers.values.shape[1]] -= statistics.weights[:, None] * centers.get_scaled_values()
+    combined.weights[:] += weights
+    return centers.move_to(combined.compute_update(centers).values), combined.weights.copy()
 
 
 def anneal_centers(points: MemoryPoints, centers: Centers, batch_rows: int, batch_count: int) -> Centers:

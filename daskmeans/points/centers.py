@@ -73,13 +73,13 @@ class Centers:
 
         return self._memoize(previous.token, measure)
 
-    def _get_scaled_values(self) -> np.ndarray:
+    def get_scaled_values(self) -> np.ndarray:
         return self.values if self.metric.scale is None else self.values * self.metric.scale
 
     def _pack_exact(self) -> ExactCenters:
         n_clusters, feature_count = self.values.shape
         values = np.zeros((n_clusters + 1, -(-feature_count // 4) * 4))  # the filter's origin takes the last row
-        values[:-1, :feature_count] = self._get_scaled_values()
+        values[:-1, :feature_count] = self.get_scaled_values()
         code, scale, logarithms, sums = METRIC_CODES[self.metric.name], NO_VECTOR, NO_MATRIX, NO_VECTOR
         if self.metric.scale is not None:
             scale = np.zeros(values.shape[1])
@@ -94,7 +94,7 @@ class Centers:
         return Filter(*pack_filter(self.get_exact(), self.values.shape[1], order, group_size))
 
     def _pack_sparse(self) -> SparseCenters:
-        code, values = METRIC_CODES[self.metric.name], np.require(self._get_scaled_values(), None, ["C", "W"])
+        code, values = METRIC_CODES[self.metric.name], np.require(self.get_scaled_values(), None, ["C", "W"])
         scale = NO_VECTOR if self.metric.scale is None else self.metric.scale.copy()
         return SparseCenters(
             code, scale, *transpose_centers(values, take_logarithms(values) if code == KL else values, code)
