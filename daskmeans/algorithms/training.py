@@ -1,5 +1,7 @@
 """The rows in the client's memory on which ``algorithm="auto"`` searches: a weighted sample, or all rows."""
 
+from collections import deque
+
 import numpy as np
 
 from daskmeans.algorithms.priority import PrioritySample
@@ -19,7 +21,7 @@ class TrainingSet:
     def __init__(self, points: MemoryPoints, sample: PrioritySample | None, n_clusters: int, seed: int) -> None:
         self.points, self.is_complete = points, sample is None
         self._sample, self._n_clusters, self._seed = sample, n_clusters, seed
-        self._subsets: list[PrioritySample] = []
+        self._subsets: deque[PrioritySample] = deque(maxlen=4)  # A sweep over k requests many.
 
     def _is_whole(self, row_count: int) -> bool:
         return self.points.row_count <= max(2 * row_count, row_count + _MIN_SUBSET_SAVING * self.is_complete)
