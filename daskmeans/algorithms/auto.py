@@ -27,7 +27,7 @@ _MAX_ESTIMATE_ERROR = 0.03
 _MAX_SAMPLE_COUNT = 3
 
 
-def _seed_centers(training: TrainingSet, init: str, n_clusters: int, effort: Effort, seed: int) -> Centers:
+def seed_centers(training: TrainingSet, init: str, n_clusters: int, effort: Effort, seed: int) -> Centers:
     if init.startswith("random"):
         return choose_initial_centers(training.get_points(effort.search_rows), init, n_clusters, seed)
     # The priority sample is the oversampling step of k-means||, so only the reduction by k-means++ remains.
@@ -42,7 +42,7 @@ def search_centers(
     points = training.get_points(effort.search_rows)
     if isinstance(start, str):
         count = n_clusters if effort.breathing_passes else max(n_clusters // _GROWTH_RATIO, min(n_clusters, 32))
-        start = _seed_centers(training, start, count, effort, seed)
+        start = seed_centers(training, start, count, effort, seed)
     if effort.breathing_passes:
         best = search_by_breathing(points, start, effort.breathing_passes, seed)
         centers, estimates = best.get_updated_centers(), best.estimates
