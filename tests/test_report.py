@@ -13,7 +13,7 @@ import scipy.sparse
 import xarray as xr
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
-from daskmeans import KMeans, write_report
+from daskmeans import KMeans, XMeans, write_report
 from daskmeans.estimators.selection import ClusterCountSelection
 from daskmeans.points.base import RowSet
 from daskmeans.points.centers import Centers
@@ -103,8 +103,17 @@ def test_page_describes_the_model(create_page, tmp_path):
 def test_unusual_input(create_page, X, parameters):
     model = KMeans(**parameters, random_state=0).fit(X)
     page = create_page(model, X)
-    assert list(page.figure_text) == ["cluster-sizes", "projection", "convergence"]
+    assert list(page.figure_text)[:2] == ["cluster-sizes", "projection"]
     assert page.get_sizes() == model.cluster_sizes_.tolist()
+
+
+def test_convergence_shows_each_stage(create_page):
+    X = RANDOM.random((2000, 2))
+    text = create_page(KMeans(9, random_state=0).fit(X), X).figure_text["convergence"]
+    assert {"estimate from the sample", "pass over all rows"} <= set(text)
+    text = create_page(KMeans(9, algorithm="lloyd", tol=0, random_state=0).fit(X), X).figure_text["convergence"]
+    assert "Gain of the next update, as a fraction of the inertia" in text
+    assert not any("$" in label for label in text)
 
 
 def test_empty_clusters(create_page):
@@ -137,6 +146,13 @@ def test_loaded_model_with_other_rows(create_page, tmp_path):
     page = create_page(KMeans.load(tmp_path / "model.npz"), X)
     assert sorted(page.get_sizes()) == [0, 100, 293]
     assert "7 with label -1, of which 2 are only partly missing" in page.get_text("summary")
+
+
+def test_other_estimators(create_page):
+    for model in XMeans(random_state=0).fit(POINTS), KMeans(3).partial_fit(POINTS[::2]).partial_fit(POINTS[1::2]):
+        page = create_page(model, POINTS)
+        assert type(model).__name__ in page.get_text("summary")
+        assert page.get_sizes() == np.bincount(model.predict(POINTS)).tolist()
 
 
 def test_names_stay_text(create_page, tmp_path):

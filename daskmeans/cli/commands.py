@@ -29,8 +29,13 @@ def add_command(application: typer.Typer, name: str, function: Callable[..., Non
         for parameter in (inspect.signature(groups[key]).parameters.values() if key in groups else [declared[key]])
     ]
     parameters += inspect.signature(DebugOptions).parameters.values()
+    parameters.append(inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context))
 
-    def run_command(traceback: bool, **values: Any) -> None:
+    def run_command(context: typer.Context, traceback: bool, **values: Any) -> None:
+        if context.args:
+            context.fail(
+                f"Extra argument {context.args[0]!r}. For several files, pass one glob in quotes: 'part-*.h5'."
+            )
         with report_problems(show_traceback=traceback):
             options = {
                 key: group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
@@ -40,4 +45,4 @@ def add_command(application: typer.Typer, name: str, function: Callable[..., Non
 
     run_command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run_command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    application.command(name, help=function.__doc__)(run_command)
+    application.command(name, help=function.__doc__, context_settings={"allow_extra_args": True})(run_command)

@@ -61,7 +61,7 @@ def run_select_k(
     keywords |= {"criterion": criterion, "silhouette_sample_size": silhouette_sample_size}
     with cluster.connect(), show_progress() if parameters.verbose else nullcontext():
         result = select_n_clusters(inputs.source, candidates, sample_weight=inputs.weights, **keywords)
-        outputs.write(result.model, inputs)
+        outputs.write(result.model, inputs, result)
     printer.print_text(str(result))
     print_model(printer, result.model)
     printer.print_fields({name.capitalize(): path for name, path in outputs.paths.items()})

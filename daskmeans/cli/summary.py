@@ -44,7 +44,7 @@ def print_model(printer: Printer, model: Any) -> None:
     if (names := get_feature_names(model)) is not None:
         centers = model.cluster_centers_[:PRINTED_CLUSTER_LIMIT, :PRINTED_FEATURE_LIMIT]
         part = f"first {len(centers)} clusters and {centers.shape[1]} features"
-        printer.print_fields({"Centers": "all" if centers.shape == model.cluster_centers_.shape else part})
+        printer.print_fields({"Centers": None if centers.shape == model.cluster_centers_.shape else part})
         printer.print_table(
             ["cluster", "rows", *names[:PRINTED_FEATURE_LIMIT]],
             ([index, int(model.cluster_sizes_[index]), *center] for index, center in enumerate(centers.tolist())),

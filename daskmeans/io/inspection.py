@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from daskmeans.io.readers.array_source import ArraySource, build_array_source
+from daskmeans.io.readers.combined import ConcatenatedArray
 from daskmeans.io.readers.planning import get_largest_chunk
 from daskmeans.io.source import Source
 
@@ -31,12 +32,13 @@ def describe_source(source: Source) -> dict[str, Any]:
     if isinstance(source, ArraySource):
         array, metadata = source.array, source.array.metadata
         chunk_shape = list(map(get_largest_chunk, array.shape, array.chunks, strict=True))
+        first_file = array.parts[0] if isinstance(array, ConcatenatedArray) else array
         rows_per_index = source.row_count // array.shape[0]
         description |= {
             "format": metadata.format,
             "shape": list(array.shape),
             "dimensions": metadata.coordinates and list(metadata.coordinates.dimensions),
-            "chunks": None if set(array.chunks) == {1} else chunk_shape,
+            "chunks": None if set(first_file.chunks) == {1} else chunk_shape,
             "files": [
                 {"path": path, "row_count": length * rows_per_index if source.feature_axis else source.row_count}
                 for path, length in metadata.files
@@ -65,7 +67,7 @@ def drop_identifier_columns(source: Source) -> Source:
     )
     result.skipped_columns = source.skipped_columns | dict.fromkeys(identifiers, "identifier")
     result.notes = source.notes + [
-        f"Column {name!r} is left out as an identifier (ID-like name, unique values). List it in columns to use it."
+        f"Column {name!r} is left out as an identifier (ID-like name, unique values). To use it, list it in --columns."
         for name in identifiers
     ]
     result.opening_passes = source.opening_passes + len(rows) / source.row_count

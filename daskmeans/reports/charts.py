@@ -82,6 +82,13 @@ def _format_name(name: str, max_length: int = 60) -> str:
     return name if len(name) <= max_length else f"{name[: max_length - 1]}…"
 
 
+def _format_coordinates(values: np.ndarray) -> list[str]:
+    """Round to a hundredth of the range or finer."""
+    span = float(values.max()) - float(values.min())
+    decimals = max(2 - int(np.floor(np.log10(span))), 0) if 0 < span < np.inf else 6
+    return [np.format_float_positional(float(value), decimals, trim="-") for value in values]
+
+
 def _use_integer_ticks(axis: Any, count: int | str = "auto") -> None:
     axis.set_major_locator(ticker.MaxNLocator(count, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
 
@@ -106,10 +113,12 @@ def draw_convergence(history: list[dict[str, Any]]) -> Figure:
     left.set_title("Inertia")
     left.legend()
     for right in others:
-        right.semilogy(*zip(*gains, strict=True), marker="o", color=ACCENT)
+        x, y = zip(*gains, strict=True)
+        right.plot(x, y, marker="o", color=ACCENT)
         right.set_title("Gain of the next update, as a fraction of the inertia")
-        right.yaxis.set_major_formatter("{x:.0e}")  # The default labels are mathtext.
-        right.yaxis.set_minor_formatter("{x:.0e}" if np.ptp(np.log10(gains)[:, 1]) < 1 else "")
+        right.set_yscale("log" if max(y) > 100 * min(y) else "linear")
+        right.yaxis.set_major_formatter("{x:.3g}")  # The default labels of a logarithmic axis are mathtext.
+        right.minorticks_off()
     for axes in figure.axes:
         axes.set_xlabel("step")
         _use_integer_ticks(axes.xaxis)
@@ -151,10 +160,11 @@ def draw_projection(projection: Projection) -> Figure:
     axes.scatter(*rows.T, s=size, c=palette[labels], alpha=0.65, linewidths=0, rasterized=True)
     axes.set(xlabel=_format_name(axis_names[0]), ylabel=_format_name(axis_names[1]))
     if len(centers) <= LABELED_CLUSTER_LIMIT:
+        axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())  # A distant center must not shrink the sample.
         centers = np.where(np.isnan(centers), rows.mean(axis=0), centers)
         axes.scatter(*centers.T, s=220, c="white", edgecolors=palette, linewidths=2)
         for index, (x, y) in enumerate(centers):
-            axes.text(x, y, str(index), ha="center", va="center_baseline", fontsize=8)
+            axes.text(x, y, str(index), ha="center", va="center_baseline", fontsize=8, clip_on=True)
     return figure
 
 
@@ -164,7 +174,7 @@ def draw_label_map(
 ) -> Figure:
     """`names` and `coordinates` describe the vertical and the horizontal axis. `aspect` is height over width."""
     aspect = float(np.clip(aspect, 0.15, 3))
-    axes = (figure := _create_figure(min(0.8 + 9 * aspect, 7))).subplots()
+    axes = (figure := _create_figure(min(0.6 + 8.5 * aspect, 7))).subplots()
     palette = np.vstack([get_cluster_colors(n_clusters), np.ones(3)])  # The label -1 selects white.
     y, _ = coordinates
     is_upward = y.values[-1] > y.values[0] and y.attributes.get("positive") != "down"
@@ -172,7 +182,7 @@ def draw_label_map(
     axes.set_box_aspect(aspect)
     for axis, name, coordinate in zip((axes.yaxis, axes.xaxis), names, coordinates, strict=True):
         axis.set_label_text(_format_name(name))
-        _label_positions(axis, [f"{value:.7g}" for value in coordinate.values])
+        _label_positions(axis, _format_coordinates(coordinate.values))
     if n_clusters <= LABELED_CLUSTER_LIMIT:
         handles = [axes.fill([], color=color)[0] for color in palette[:-1]]
         options = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "handlelength": 1}
@@ -191,6 +201,7 @@ def draw_criteria(selection: ClusterCountSelection) -> Figure:
         if (optimum := selection.optima.get(name)) is not None:
             axes.plot(optimum, scores[candidates == optimum], "o", color=HIGHLIGHT, markersize=9)
             title += f"\noptimum at k = {optimum}"
-        axes.set(title=title, xlabel="k")
+        axes.set_title(title, pad=8)
+        axes.set_xlabel("k", loc="right")
         _use_integer_ticks(axes.xaxis)
     return figure

@@ -69,9 +69,9 @@ def build_selection(selection: ClusterCountSelection) -> Markup:
     )
 
 
-def build_convergence(history: list[dict[str, Any]]) -> Markup | None:
-    if not history:
-        return None
+def build_convergence(history: list[dict[str, Any]]) -> Markup:
+    if len(history) < 2:
+        return build_section("Convergence", "The fit recorded fewer than two steps, so there is no curve.")
     description = "The inertia at each step of the fit."
     if any(entry["stage"] == "search" for entry in history):
         description += " The search runs on a sample, so its estimates can be below the inertia of all rows."
@@ -143,7 +143,7 @@ def build_projection(centers: Centers, survey: Survey, feature_names: list[str])
     description = f"A uniform sample of {count:,} of the {total:,} rows" if count < total else f"All {count:,} rows"
     description += ", colored by cluster."
     if len(centers) <= charts.LABELED_CLUSTER_LIMIT:
-        description += " Circles mark the centers."
+        description += " Circles mark the centers that are within its range."
     if len(feature_names) > 2:
         description += " Clusters that overlap in this plane can be separate in other directions."
     return build_section("Projection", description, build_image(charts.draw_projection(projection), "Rows in a plane"))

@@ -102,6 +102,8 @@ def test_glob_with_identifiers(run_cli, run_json, points):
         "part-10.h5",
     ]
     assert [file["row_count"] for file in run_json("info part-*.h5/x")["files"]] == [50, 130, 120]
+    assert run_json("info part-*.h5/x")["chunks"] is None
+    assert "one glob in quotes" in run_cli("fit part-1.h5 part-2.h5 -k 3", exit_code=2).stderr
 
 
 def test_csv_identifiers_are_copied_as_text(run_cli):
@@ -121,6 +123,8 @@ def test_report(run_cli):
     assert "All 300 rows" in Path("report.html").read_text("utf-8")
     assert "exists" in run_cli("fit points.zarr -k 3 --model m.npz --report report.html", exit_code=1).stderr
     assert not Path("m.npz").exists()
+    run_cli("select-k points.zarr --max-clusters 5 --report report.html --overwrite")
+    assert "BIC recommends k = 3" in Path("report.html").read_text("utf-8")
 
 
 def test_raster_with_missing_values(run_cli, run_json, points):

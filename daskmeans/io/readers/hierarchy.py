@@ -78,7 +78,8 @@ def _find_only_array(container: Container, path: str, group: Node, exclude: Coll
         raise ValueError(f"{container.get_name(path)} holds no numeric array. {_list_arrays(arrays)}")
     raise ValueError(
         f"{container.get_name(path)} holds several arrays; append the name of one, as in "
-        f"{container.get_name(next(iter(candidates)))}. {_list_arrays(candidates)}"
+        f"{container.get_name(next(iter(candidates)))}, or list those that are features in columns (--columns). "
+        f"{_list_arrays(candidates)}"
     )
 
 

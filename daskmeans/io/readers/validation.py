@@ -41,7 +41,7 @@ def find_feature_axis(name: str, shape: tuple[int, ...], metadata: Metadata, fea
         return operator.index(feature_axis) % ndim
     accepted = f"an integer from {-ndim} to {ndim - 1}" + (f" or one of {format_names(dimensions)}" * bool(dimensions))
     raise ValueError(
-        f"{name} has shape {shape}, so feature_axis must select the axis that holds the features: "
+        f"{name} has shape {shape}, so feature_axis (--feature-axis) must select the axis that holds the features: "
         f"{accepted}; got {feature_axis!r}."
     )
 
