@@ -69,7 +69,7 @@ def compare_partial_fit(row_count: int, feature_count: int) -> None:
     """Each time is that of a whole stream, with its first batch, and the least of three."""
     rows = make_mixture(row_count, feature_count, 100)
     print("    k  batch rows  batches  daskmeans  scikit-learn  speedup  inertia")
-    for count in (8, 64):
+    for count in (8, 64, 256):
         for batch_rows in (256, 1024, row_count // 20):
             batch_count = min(row_count // batch_rows, 900)
             batches = rows[: batch_count * batch_rows].reshape(batch_count, batch_rows, -1)

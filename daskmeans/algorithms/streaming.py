@@ -17,7 +17,7 @@ from daskmeans.points.statistics import Statistics
 # Later batches move the first centers anyway, so these get a fraction of a fit's search.
 _START_ROWS_PER_CENTER, _MIN_START_ROWS = 64, 2048
 _START_PASSES = 12
-_MIN_BOUNDED_VALUES = 2**21  # rows times centers; below this, ordering the centers costs more than bounds save
+_MIN_BOUNDED_ROWS = 16384  # With fewer, ordering the centers costs more than bounds save
 
 
 def choose_stream_centers(points: Points, settings: Settings, seed: int) -> Centers:
@@ -39,8 +39,10 @@ def absorb_batch(points: Points, centers: Centers, weights: np.ndarray) -> tuple
 
     Returns the statistics of the batch under `centers`, the new weights, and its clustering by the new centers.
     """
-    if isinstance(points, MemoryPoints) and points.row_count * len(centers) >= _MIN_BOUNDED_VALUES:
+    if isinstance(points, MemoryPoints) and points.row_count >= _MIN_BOUNDED_ROWS:
         centers = enable_bounds(points, centers)
     statistics = points.compute_statistics(centers, "update")
+    if not statistics.weights.any() and weights.any():  # Within a stream, a batch may have only omitted rows.
+        return statistics, weights, Clustering(centers, statistics, statistics.compute_update(centers), ((0.0, 0.0),))
     centers, weights = update_online(centers, weights, statistics)
     return statistics, weights, build_clustering(centers, points.compute_statistics(centers, "score"))

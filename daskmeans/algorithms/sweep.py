@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from daskmeans.algorithms.auto import refine_centers, search_centers
+from daskmeans.algorithms.auto import refine_centers, search_centers, seed_centers
 from daskmeans.algorithms.effort import plan_effort
 from daskmeans.algorithms.evaluation import evaluate_centers
-from daskmeans.algorithms.growth import add_clusters, find_mean, remove_clusters
+from daskmeans.algorithms.growth import add_clusters, find_mean, remove_clusters, settle_centers
 from daskmeans.algorithms.lloyd import Clustering, run_lloyd
 from daskmeans.algorithms.seeds import derive_seed
 from daskmeans.algorithms.training import TrainingSet, open_training_set
@@ -16,7 +16,7 @@ from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
 
 # Each candidate inherits the search of the next larger one, so they share this many times one fit's trials.
-_BREATHING_BUDGET = 4
+_BREATHING_BUDGET = 12
 
 
 def _grow_candidates(points: MemoryPoints, counts: list[int], finest: Clustering, seed: int) -> dict[int, Clustering]:
@@ -34,7 +34,7 @@ def _grow_candidates(points: MemoryPoints, counts: list[int], finest: Clustering
 def _search_candidates(
     training: TrainingSet, source: Source, counts: list[int], tol: float, seed: int
 ) -> Iterator[Centers]:
-    """Yield centers for `counts` from the largest down, each searched from the better of splits and merges."""
+    """Yield centers for `counts` from the largest down, each searched from the best of merges, splits and k-means++."""
     effort = plan_effort(source, counts[-1], tol)
     points = training.get_points(effort.search_rows)
     centers, _ = search_centers(training, "k-means||", counts[-1], effort, seed)
@@ -42,13 +42,14 @@ def _search_candidates(
     grown = _grow_candidates(points, counts[:-1], previous, seed)
     yield refine_centers(training, centers, effort, tol)[0]
     for count in reversed(counts[:-1]):
-        merged = remove_clusters(points, previous, count)
-        centers = min(merged, grown.pop(count, merged), key=lambda each: each.updated_inertia).get_updated_centers()
+        merged, count_seed = remove_clusters(points, previous, count), derive_seed(seed, count)
+        seeded = settle_centers(points, seed_centers(training, "k-means||", count, effort, count_seed))
+        start = min(merged, grown.pop(count, merged), seeded, key=lambda each: each.updated_inertia)
         effort = plan_effort(source, count, tol)
         if effort.breathing_passes:
             pass_count = max(effort.breathing_passes * _BREATHING_BUDGET // len(counts), 1)
             effort = effort._replace(breathing_passes=min(pass_count, effort.breathing_passes))
-        centers, _ = search_centers(training, centers, count, effort, derive_seed(seed, count))
+        centers, _ = search_centers(training, start.get_updated_centers(), count, effort, count_seed)
         previous = run_lloyd(points, centers, 0, tol)
         yield refine_centers(training, centers, effort, tol)[0]
 

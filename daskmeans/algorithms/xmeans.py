@@ -8,10 +8,9 @@ import math
 
 import numpy as np
 
-from daskmeans.algorithms.auto import refine_centers, search_centers
+from daskmeans.algorithms.auto import refine_centers, search_centers, seed_centers
 from daskmeans.algorithms.effort import Effort, plan_effort
 from daskmeans.algorithms.evaluation import evaluate_centers
-from daskmeans.algorithms.greedy import seed_greedily
 from daskmeans.algorithms.growth import add_clusters, find_mean, remove_clusters, settle_centers
 from daskmeans.algorithms.lloyd import Clustering, run_lloyd
 from daskmeans.algorithms.scores import compute_bic, count_cluster_parameters
@@ -22,7 +21,6 @@ from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
 
 _STEP_DIVISOR = 8  # A round splits at most this fraction of the clusters; single steps then locate the optimum.
-_FINEST_ROWS_PER_CENTER = 32
 _FINALIST_COUNT = 3
 _FINALIST_MARGIN = 4  # times the sampling error of the BIC, which is about 1 / sqrt(sample rows) per row
 # Fitting a parameter lowers a sample's deviance by about 2 against all rows (Akaike), and choosing the splits by more.
@@ -72,8 +70,7 @@ def _search_cluster_count(
     ranking.add(clustering := smallest)
     # With under two rows per cluster the variance has too few degrees of freedom, and the closest pair decides it.
     max_clusters = max(min(max_clusters, int(smallest.statistics.weights.sum() / 2)), min_clusters)
-    rows = training.get_rows(min(max(_FINEST_ROWS_PER_CENTER * max_clusters, 1024), effort.search_rows))
-    finest = run_lloyd(points, seed_greedily(rows, points.metric, max_clusters, seed), 0, 0)
+    finest = run_lloyd(points, seed_centers(training, "k-means||", max_clusters, effort, seed), 0, 0)
     while (count := len(clustering.centers)) < max_clusters:
         step = min_clusters - count if count < min_clusters else min(count // _STEP_DIVISOR + 1, max_clusters - count)
         if (larger := add_clusters(points, clustering, finest, step, seed)) is None:

@@ -156,7 +156,8 @@ class KMeans(CallbackSupportMixin, CenterModel):
 
         ``cluster_weights_``, ``cluster_sizes_``, ``n_iter_`` and the counts of omitted rows accumulate. ``labels_``
         and ``inertia_`` describe this batch under the new centers. A failed call leaves the model unchanged.
-        `checkpoint` does not apply: ``save`` and ``load`` continue exactly. The parameters are those of ``fit``.
+        `checkpoint` and callbacks do not apply; ``save`` and ``load`` continue exactly. The parameters are those of
+        ``fit``.
 
         Examples
         --------

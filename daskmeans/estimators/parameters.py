@@ -86,7 +86,7 @@ def check_center_values(n_clusters: int, source: Source, name: str) -> None:
 def check_total_weight(statistics: Statistics) -> None:
     """Refuse weights, such as normalized ones, that stand for too few rows to score these clusters."""
     total, n_clusters = statistics.weights.sum(), len(statistics.weights)
-    if total < statistics.sizes.sum() and total <= n_clusters:
+    if total < min(statistics.sizes.sum(), n_clusters + 1):
         raise ValueError(
             f"sample_weight sums to {total:g}, which the scores take as the number of rows; that is too few for "
             f"{n_clusters} clusters. Scale the weights to a mean of 1."
