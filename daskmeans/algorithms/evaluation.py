@@ -21,13 +21,13 @@ def _sum_each(segment: Segment, candidates: list[Centers]) -> list[Statistics]:
 
 
 def _merge_each(left: list[Statistics], right: list[Statistics]) -> list[Statistics]:
-    return list(map(Statistics.merge, left, right))
+    return list(map(Statistics.merge, left, right, strict=True))
 
 
 def evaluate_centers(points: Points, candidates: list[Centers]) -> list[Clustering]:
     """Return the clustering of all rows by each of `candidates`, in one pass."""
     statistics = points.map_reduce(Reduction("evaluate", _sum_each, _merge_each, candidates))
-    return list(map(build_clustering, candidates, statistics))
+    return list(map(build_clustering, candidates, statistics, strict=True))
 
 
 class _Spreads(NamedTuple):
@@ -80,7 +80,9 @@ def score_clusterings(
     return {
         "inertia": np.array([each.inertia for each in clusterings]),
         "bic": np.array(list(map(scores.compute_bic, clusterings))),
-        "calinski_harabasz": np.array(list(map(scores.compute_calinski_harabasz, clusterings, spreads.squares))),
-        "davies_bouldin": np.array(list(map(scores.compute_davies_bouldin, clusterings, distances))),
+        "calinski_harabasz": np.array(
+            list(map(scores.compute_calinski_harabasz, clusterings, spreads.squares, strict=True))
+        ),
+        "davies_bouldin": np.array(list(map(scores.compute_davies_bouldin, clusterings, distances, strict=True))),
         "silhouette": _score_sample(spreads.sample.shrink(sample_size), [each.centers for each in clusterings]),
     }

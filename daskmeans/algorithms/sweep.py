@@ -21,7 +21,7 @@ _BREATHING_BUDGET = 12
 
 def _grow_candidates(points: MemoryPoints, counts: list[int], finest: Clustering, seed: int) -> dict[int, Clustering]:
     """Return a clustering for each of `counts` that recursive splits reach."""
-    clustering, grown = find_mean(points), {}
+    clustering, grown = find_mean(points), dict[int, Clustering]()
     for count in counts:
         while missing_count := count - len(clustering.centers):
             if (larger := add_clusters(points, clustering, finest, missing_count, seed)) is None:

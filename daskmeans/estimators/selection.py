@@ -94,7 +94,7 @@ class ClusterCountSelection:
         for name, scores in self.scores.items():
             cells = ["-" if np.isnan(score) else f"{score:.7g}" for score in scores]
             markers = [" *" if count == optima.get(name) else "  " for count in self.candidates]
-            columns.append([f"{name}  ", *map(str.__add__, cells, markers)])
+            columns.append([f"{name}  ", *map(str.__add__, cells, markers, strict=True)])
         columns = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
         lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
         for name, optimum in optima.items():
