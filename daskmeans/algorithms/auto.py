@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from daskmeans.algorithms.effort import REFINEMENT_ROWS_PER_CENTER, Effort, plan_effort
+from daskmeans.algorithms.effort import REFINEMENT_ROWS_PER_CENTER, Effort, estimate_pass_seconds, plan_effort
 from daskmeans.algorithms.greedy import seed_greedily
 from daskmeans.algorithms.hartigan import run_transfers
 from daskmeans.algorithms.lloyd import Clustering, Observer, run_lloyd
 from daskmeans.algorithms.minibatch import anneal_centers
+from daskmeans.algorithms.moments import find_dominant_features
 from daskmeans.algorithms.sampling import count_affordable_rows
 from daskmeans.algorithms.seeding import choose_initial_centers
 from daskmeans.algorithms.seeds import derive_seed
@@ -15,12 +16,16 @@ from daskmeans.algorithms.training import TrainingSet, open_training_set
 from daskmeans.io.checkpoint import Checkpoint
 from daskmeans.points.base import Points
 from daskmeans.points.centers import Centers
+from daskmeans.points.local import MemoryPoints
+from daskmeans.points.metric import Metric
 
 _SEEDING_ROWS_PER_CENTER = 16
 _SEEDING_TRIAL_COUNT = 3  # The search repairs what more trials would avoid.
 _GROWTH_RATIO = 16  # of n_clusters to the seeded centers
 _PROBE_ROWS_PER_CENTER = 8
+_MAX_MINOR_COST = 0.2  # of the inertia; features that add more may change the best partition
 _MAX_REFINEMENT_ITERATIONS = 100
+_FIXED_POINT_SECONDS, _SLOW_CONVERGENCE_SECONDS = 0.003, 0.3  # nominal
 
 # A full inertia this far above the sample's estimate means that the sample missed costly rows.
 _MAX_ESTIMATE_ERROR = 0.03
@@ -35,11 +40,36 @@ def seed_centers(training: TrainingSet, init: str, n_clusters: int, effort: Effo
     return seed_greedily(training.get_rows(row_count), training.points.metric, n_clusters, seed, _SEEDING_TRIAL_COUNT)
 
 
+def _search_features(
+    training: TrainingSet, features: np.ndarray, init: str, n_clusters: int, effort: Effort, seed: int
+) -> tuple[Centers, tuple[float, ...]]:
+    """Search on a few `features` alone, where passes are cheaper. The others take their mean in every center."""
+    rows, metric = training.get_rows(effort.search_rows), training.points.metric
+    narrow_metric = Metric(metric.name, None if metric.deviations is None else metric.deviations[features])
+    narrow = MemoryPoints.from_rows(
+        np.ascontiguousarray(rows.rows[:, features]), rows.weights, narrow_metric, n_clusters
+    )
+    seconds = [estimate_pass_seconds(each.source, narrow.row_count, n_clusters) for each in (training.points, narrow)]
+    effort = effort._replace(
+        search_rows=narrow.row_count,
+        breathing_passes=int(2.5 * effort.breathing_passes * seconds[0] / seconds[1]),
+        batch_count=0,
+    )
+    centers, estimates = search_centers(TrainingSet(narrow, None, n_clusters, seed), init, n_clusters, effort, seed)
+    values = np.tile(np.average(rows.rows[::8], axis=0, weights=rows.weights[::8]), (n_clusters, 1))
+    values[:, features] = centers.values
+    return Centers(values, metric), estimates
+
+
 def search_centers(
     training: TrainingSet, start: str | Centers, n_clusters: int, effort: Effort, seed: int
 ) -> tuple[Centers, tuple[float, ...]]:
     """Return centers near a good minimum, from a seeding method or earlier centers, and the estimated inertias."""
     points = training.get_points(effort.search_rows)
+    if isinstance(start, str) and effort.breathing_passes and len(features := find_dominant_features(points)):
+        start, estimates = _search_features(training, features, start, n_clusters, effort, seed)
+        if points.compute_statistics(start).inertia <= (1 + _MAX_MINOR_COST) * estimates[-1]:
+            return start, estimates
     if isinstance(start, str):
         count = n_clusters if effort.breathing_passes else max(n_clusters // _GROWTH_RATIO, min(n_clusters, 32))
         start = seed_centers(training, start, count, effort, seed)
@@ -69,9 +99,16 @@ def refine_centers(
     if training.is_complete:
         if effort.hartigan_sweeps and points.metric.name == "euclidean":
             centers = run_transfers(points, centers, points.compute_statistics(centers), effort.hartigan_sweeps)
-        clustering = run_lloyd(
-            points, centers, _MAX_REFINEMENT_ITERATIONS, 0 if effort.is_small else tol, has_momentum=True
-        )
+
+        def has_converged(clustering: Clustering) -> bool:
+            """Exceed `tol` while passes are cheap: slow convergence hides gains of many times the next one."""
+            seconds = len(clustering.history) * estimate_pass_seconds(points.source, points.row_count, len(centers))
+            if effort.is_small and (seconds < _FIXED_POINT_SECONDS or len(clustering.history) < 4):
+                return False
+            is_slow = len(clustering.history) > 8 and centers.values.size > 64 and seconds < _SLOW_CONVERGENCE_SECONDS
+            return clustering.gain <= (tol / 10 if is_slow else tol) * clustering.inertia
+
+        clustering = run_lloyd(points, centers, _MAX_REFINEMENT_ITERATIONS, 0, observe=has_converged, has_momentum=True)
         return clustering.centers, tuple(inertia for inertia, _ in clustering.history[:-1])
     for part in dict.fromkeys([training.get_points(REFINEMENT_ROWS_PER_CENTER * len(centers)), points]):
         # Converging beyond a fraction of the sampling error gains nothing.
@@ -141,8 +178,9 @@ def run_auto(
             sample_seed, stage = derive_seed(seed, attempt), checkpoint.enter("sample")
             centers, estimates = _train_centers(points, start, centers, n_clusters, effort, tol, sample_seed, stage)
             checkpoint.save(attempt=attempt, centers=centers.values, estimates=estimates, is_trained=True)
-        final_tol, stage = 0 if effort.is_small else tol, checkpoint.enter("lloyd")
-        clustering = run_lloyd(points, centers, max_iter, final_tol, stage, observe_pass, has_momentum=True)
+        clustering = run_lloyd(
+            points, centers, max_iter, tol, checkpoint.enter("lloyd"), observe_pass, has_momentum=True
+        )
         if not is_underestimated(clustering):
             return clustering._replace(estimates=estimates)
         attempt, centers, is_trained = attempt + 1, clustering.centers, False

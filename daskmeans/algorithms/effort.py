@@ -1,8 +1,9 @@
 """How much work each stage of ``algorithm="auto"`` does.
 
-Effort is counted in nominal core-seconds, which are computed from shapes. No clock affects a result.
+Effort is counted in seconds on a nominal two-core machine, computed from shapes. No clock affects a result.
 """
 
+import math
 from typing import NamedTuple
 
 from daskmeans.io.source import Source
@@ -20,6 +21,7 @@ _SEARCH_ROWS_PER_CENTER = 300  # enough to rank local minima that differ by abou
 _MIN_BREATHING_ROWS_PER_CENTER = 64
 _MIN_BREATHING_PASSES, _MAX_BREATHING_PASSES = 24, 160
 _MIN_SEARCH_ROWS = 4096
+_IMPERCEPTIBLE_SECONDS = 0.0065
 
 _MIN_BATCH_ROWS_PER_CENTER, _MAX_BATCH_ROWS_PER_CENTER = 12, 64  # Larger batches have too little noise.
 _MIN_BATCH_SECONDS = 5e-3
@@ -33,47 +35,71 @@ class Effort(NamedTuple):
     batch_rows: int
     batch_count: int
     hartigan_sweeps: int
-    is_small: bool
+    is_small: bool  # whether to aim for a fixed point, at which the centers are exactly the cluster means
+
+
+def _share_between_cores(seconds: float) -> float:
+    return min(seconds, seconds / 1.8 + 1.5e-4)
 
 
 def estimate_pass_seconds(source: Source, row_count: int, n_clusters: int) -> float:
-    """Include the serial work between passes twice, because it idles a second core."""
-    return row_count * estimate_row_seconds(source, n_clusters) + 1.5e-4 + 1e-8 * n_clusters * source.feature_count
+    serial_seconds = 1e-4 + n_clusters * (1e-7 + 6e-9 * source.feature_count)
+    return _share_between_cores(row_count * estimate_row_seconds(source, n_clusters)) + serial_seconds
+
+
+def estimate_move_passes(source: Source, n_clusters: int) -> tuple[float, float]:
+    """Return the work of proposing splits, and of proposing merges, in passes over `source`."""
+    split_seconds = 3 * (estimate_pass_seconds(source, source.row_count, 2) + 1e-8 * n_clusters * source.feature_count)
+    merge_seconds = 2e-4 + _share_between_cores(n_clusters**2 * (3e-9 + 1.5e-10 * source.feature_count))
+    pass_seconds = estimate_pass_seconds(source, source.row_count, n_clusters)
+    return split_seconds / pass_seconds, merge_seconds / pass_seconds
+
+
+def _estimate_plain_seconds(source: Source, n_clusters: int) -> float:
+    """Return the time of greedy k-means++ and eight Lloyd iterations that are built on BLAS."""
+    values = source.row_bytes / 8 if source.is_sparse else source.row_bytes / 4
+    pair_seconds = (10 + math.log(n_clusters)) * (1e-9 + (2e-10 if source.is_sparse else 2e-11) * values)
+    return 1e-3 + 4e-5 * n_clusters + source.row_count * (2e-8 + 8e-9 * values + n_clusters * pair_seconds)
+
+
+def _choose_sample_rows(source: Source, n_clusters: int, tol: float) -> int:
+    """Return the rows of a sample that repays its pass, or else the row count."""
+    row_count, sample_rows = source.row_count, int(_SAMPLE_FACTOR * n_clusters / max(tol, _MIN_TOLERANCE))
+    refinement_rows = min(max(REFINEMENT_ROWS_PER_CENTER * n_clusters, 2 * _MIN_SEARCH_ROWS), row_count // 4)
+    sample_rows = max(sample_rows, refinement_rows) if sample_rows <= row_count / 8 else refinement_rows
+    is_cheap = estimate_pass_seconds(source, row_count, n_clusters) < 0.005
+    rows_per_center = REFINEMENT_ROWS_PER_CENTER if is_cheap else _MIN_SAMPLE_ROWS_PER_CENTER
+    if sample_rows >= max(rows_per_center * n_clusters, (2 if is_cheap else 1) * _MIN_SEARCH_ROWS):
+        return sample_rows
+    if row_count * source.row_bytes <= MAX_GATHERED_BYTES:
+        return row_count
+    return min(_MIN_SAMPLE_ROWS_PER_CENTER * n_clusters, row_count // 2)
 
 
 def plan_effort(source: Source, n_clusters: int, tol: float) -> Effort:
     row_count, row_seconds = source.row_count, estimate_row_seconds(source, n_clusters)
-    # A sample must be much smaller than the data to repay its pass.
-    sample_rows = int(_SAMPLE_FACTOR * n_clusters / max(tol, _MIN_TOLERANCE))
-    refinement_rows = min(REFINEMENT_ROWS_PER_CENTER * n_clusters, row_count // 4)
-    sample_rows = max(sample_rows, refinement_rows) if sample_rows <= row_count / 8 else refinement_rows
-    sample_rows = max(sample_rows, min(2 * _MIN_SEARCH_ROWS, row_count // 4))
-    is_sample_useful = sample_rows >= max(_MIN_SAMPLE_ROWS_PER_CENTER * n_clusters, 2 * _MIN_SEARCH_ROWS)
-    if not is_sample_useful:
-        is_gathered = row_count * source.row_bytes <= MAX_GATHERED_BYTES
-        sample_rows = row_count if is_gathered else min(_MIN_SAMPLE_ROWS_PER_CENTER * n_clusters, row_count // 2)
+    sample_rows = _choose_sample_rows(source, n_clusters, tol)
+    pass_seconds = estimate_pass_seconds(source, row_count, n_clusters)
+    # Small inputs get what remains of the time of a plain implementation; large ones get a share of one pass.
+    fixed_seconds = (12 if sample_rows == row_count else 5) * pass_seconds
+    remaining_seconds = _IMPERCEPTIBLE_SECONDS + _estimate_plain_seconds(source, n_clusters) - fixed_seconds
+    budget = max(min(remaining_seconds, 0.06 + 0.5 * pass_seconds), 0)
 
-    # Small inputs get a few milliseconds and what a plain Lloyd run would take; large ones a share of one pass.
-    pass_seconds = row_count * row_seconds
-    budget = 0.009 + min(45 * pass_seconds, 0.12 + 0.5 * pass_seconds)
     search_rows = min(max(_SEARCH_ROWS_PER_CENTER * n_clusters, _MIN_SEARCH_ROWS), sample_rows)
-    affordable_rows = int(budget / _MIN_BREATHING_PASSES / row_seconds)
-    breathing_passes = 0
-    if affordable_rows >= min(_MIN_BREATHING_ROWS_PER_CENTER * n_clusters, search_rows):
-        search_rows = min(search_rows, affordable_rows)
-        breathing_passes = min(
-            int(budget / estimate_pass_seconds(source, search_rows, n_clusters)), _MAX_BREATHING_PASSES
-        )
-    if 2 * search_rows >= sample_rows:
-        search_rows = sample_rows
+    affordable_rows = int(max(1.8 * budget, 0.1) / _MIN_BREATHING_PASSES / row_seconds)
+    has_trials = affordable_rows >= min(_MIN_BREATHING_ROWS_PER_CENTER * n_clusters, search_rows)
+    search_rows = min(search_rows, affordable_rows) if has_trials else search_rows
+    search_rows = sample_rows if 2 * search_rows >= sample_rows else search_rows
+    pass_count = int(budget / estimate_pass_seconds(source, search_rows, n_clusters))
+    breathing_passes = min(max(pass_count, 1), _MAX_BREATHING_PASSES) if has_trials else 0
 
     batch_rows, batch_count = max(_MIN_BATCH_ROWS_PER_CENTER * n_clusters, int(_MIN_BATCH_SECONDS / row_seconds)), 0
     if batch_rows <= min(_MAX_BATCH_ROWS_PER_CENTER * n_clusters, sample_rows / 4):
-        affordable_count = (0.3 + 0.75 * pass_seconds) / estimate_pass_seconds(source, batch_rows, n_clusters)
+        affordable_count = (0.17 + 0.75 * pass_seconds) / estimate_pass_seconds(source, batch_rows, n_clusters)
         batch_count = int(min(affordable_count, _MAX_BATCH_COUNT, 6 * sample_rows / batch_rows))
 
     # Single-row moves matter where one row shifts its center noticeably. They are sequential, so must be cheap.
     has_small_clusters = row_count == sample_rows and row_count <= 128 * n_clusters and not source.is_sparse
-    hartigan_sweeps = min(int(0.25 * budget / (5 * pass_seconds)), 8) if has_small_clusters else 0
+    hartigan_sweeps = min(int(0.3 * budget / (5 * row_count * row_seconds)), 8) if has_small_clusters else 0
     is_small = row_count == sample_rows and pass_seconds < 1e-3
     return Effort(sample_rows, search_rows, breathing_passes, batch_rows, batch_count, hartigan_sweeps, is_small)

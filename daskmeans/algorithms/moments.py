@@ -1,4 +1,4 @@
-"""Weighted feature variances, for standardization."""
+"""Weighted feature variances."""
 
 from typing import NamedTuple
 
@@ -61,3 +61,18 @@ def estimate_variances(source: Source) -> np.ndarray:
     """Return each feature's variance in a few thousand evenly spread rows."""
     with open_points(source, None, Metric(), 1, omits_nan=True, is_reused=False) as points:
         return compute_variances(MemoryPoints.from_rows(read_pilot_rows(points, 0).rows, None, points.metric, 1))
+
+
+def find_dominant_features(points: MemoryPoints) -> np.ndarray:
+    """Return the features that hold all but 0.1% of the variance if they are few, as in unscaled tables, or none."""
+    if (
+        not 16 <= points.feature_count <= 256
+        or points.row_count < 2048
+        or points.source.is_sparse
+        or points.metric.name != "euclidean"
+    ):
+        return np.empty(0, np.int64)
+    variances = compute_variances(points) * (1 if points.metric.scale is None else points.metric.scale**2)
+    order = np.argsort(-variances, kind="stable")
+    count = -(-(np.searchsorted(variances[order].cumsum(), 0.999 * variances.sum()) + 1) // 4) * 4  # a whole vector
+    return np.sort(order[: count if 3 * count <= points.feature_count else 0])

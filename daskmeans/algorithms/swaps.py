@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from daskmeans.algorithms.effort import estimate_move_passes
 from daskmeans.algorithms.lloyd import Clustering, build_clustering, run_lloyd
 from daskmeans.algorithms.seeds import create_generator, derive_seed
 from daskmeans.algorithms.splitting import Merges, merge_pair, propose_merges, propose_splits, split_centers
@@ -13,6 +14,8 @@ from daskmeans.points.local import MemoryPoints
 
 _TRIAL_TOLERANCE = 1e-3
 _MAX_TRIAL_ITERATIONS = 12
+_TYPICAL_TRIAL_PASSES = 4
+_LARGE_GAIN = 0.01  # of the inertia; the search outlasts its budget while trials gain this much
 _HOPELESS_GAINS = 30  # A trial ends when it trails the best inertia by this many times its next gain.
 _SEPARATION = 0.1  # No trial succeeds if every split gains less than this fraction of the cheapest merge.
 
@@ -50,23 +53,32 @@ def search_by_breathing(points: MemoryPoints, centers: Centers, pass_count: int,
     Stops after about `pass_count` passes, or when the clusters are too well separated for any trial to succeed.
     """
     n_clusters, generator = len(centers), create_generator(seed, "breathing")
-    best = run_lloyd(points, centers, 3, _TRIAL_TOLERANCE, has_momentum=True)
-    estimates, spent, failure_count = [best.updated_inertia], len(best.history), 0
+    best = run_lloyd(points, centers, 2, _TRIAL_TOLERANCE, has_momentum=True)
+    split_passes, merge_passes = estimate_move_passes(points.source, n_clusters)
+    estimates, spent, failure_count = [best.updated_inertia], float(len(best.history)), 0
     max_count = min(max(n_clusters // 6, 4), max(n_clusters // 2, 1))
-
     # Trials cost little on few rows. On many, repeated failures are good evidence of a minimum.
     max_failures = 4 if points.row_count > 8192 else 12
 
     def is_hopeless(trial: Clustering) -> bool:
         return len(trial.history) > 1 and trial.updated_inertia - best.updated_inertia > _HOPELESS_GAINS * trial.gain
 
-    while spent < pass_count and best.updated_inertia > 0 and failure_count < max_failures:
+    while best.updated_inertia > 0 and failure_count < max_failures:
+        is_affordable = spent + _TYPICAL_TRIAL_PASSES + merge_passes <= pass_count
+        was_fruitful = not failure_count and (len(estimates) == 1 or estimates[-1] < (1 - _LARGE_GAIN) * estimates[-2])
+        if not (is_affordable or was_fruitful):
+            break
         if failure_count % 3 == 0:
-            splits = propose_splits(points, best.centers, derive_seed(seed, spent), step_count=2)
-            spent += 2
-            if splits.gains.max() <= _SEPARATION * propose_merges(best.centers, best.statistics.weights).costs.min():
+            splits = propose_splits(
+                points, best.centers, derive_seed(seed, len(estimates), failure_count), step_count=2
+            )
+            spent += split_passes
+        if not failure_count:
+            cheapest, spent = propose_merges(best.centers, best.statistics.weights).costs.min(), spent + merge_passes
+            # Beyond the budget, only a certain and large gain justifies a trial.
+            if splits.gains.max() <= (_SEPARATION * cheapest if is_affordable else 1.5 * cheapest):
                 break
-        # After failures, vary the number of splits and their ranking.
+        # After failures, vary the number of splits and the rankings.
         count = generator.integers(1, max_count + 1) if failure_count else max_count
         ranks = splits.gains * generator.lognormal(0, 0.3 * min(failure_count, 3), n_clusters)
         chosen = np.argsort(-ranks, kind="stable")[: min(count, np.count_nonzero(ranks > 0))]
@@ -78,7 +90,7 @@ def search_by_breathing(points: MemoryPoints, centers: Centers, pass_count: int,
         trial = run_lloyd(
             points, centers, _MAX_TRIAL_ITERATIONS, _TRIAL_TOLERANCE, observe=is_hopeless, has_momentum=True
         )
-        spent += len(grown.history) + len(trial.history) + 1
+        spent += len(grown.history) + len(trial.history) + merge_passes
         failure_count += 1
         if trial.updated_inertia < best.updated_inertia * (1 - 1e-9):
             best, failure_count = trial, 0

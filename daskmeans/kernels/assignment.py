@@ -242,7 +242,7 @@ def assign_rows(
     the results for earlier centers in the same slots, whose length unit was this filter's divided by `unit_ratio`.
     """
     width = centers.values.shape[1]
-    tile_rows = choose_tile_rows(rows.row_count, width)
+    tile_rows = choose_tile_rows(rows.row_count, width, len(packed.center_slots))
     group_count = (len(packed.biases) + packed.group_size - 1) // packed.group_size
     filter_width = width // 2 if packed.is_quantized else width
     doubles = np.empty(tile_rows * (width + 3) + 8)
@@ -274,7 +274,7 @@ def assign_rows(
     for row in range(tile_rows):
         work.row_numbers[row] = row
     invalid_count = 0
-    for start in range(0, rows.row_count, max(tile_rows, 1)):
+    for start in range(0, rows.row_count, tile_rows):
         active_count = count = min(tile_rows, rows.row_count - start)
         tile_labels = simd.advance(simd.get_pointer(labels), start)
         tile_bounds = simd.advance(simd.get_pointer(bounds), start * group_count)
@@ -323,11 +323,11 @@ def assign_children(
 ) -> int:
     """Replace each label p by the nearest of the centers ``p * child_count`` to ``(p + 1) * child_count - 1``."""
     width = centers.values.shape[1]
-    tile_rows = choose_tile_rows(rows.row_count, width)
+    tile_rows = choose_tile_rows(rows.row_count, width, 1)
     buffer = np.zeros(tile_rows * (width + 2))
     values, invalid_count = simd.get_pointer(buffer), 0
     row_terms, tile_costs = simd.advance(values, tile_rows * width), simd.advance(values, tile_rows * (width + 1))
-    for start in range(0, rows.row_count, max(tile_rows, 1)):
+    for start in range(0, rows.row_count, tile_rows):
         count, tile_labels = min(tile_rows, rows.row_count - start), simd.advance(simd.get_pointer(labels), start)
         load_tile(rows, start, count, centers.metric, centers.scale, values)
         if centers.metric == KL:

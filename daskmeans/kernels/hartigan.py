@@ -41,10 +41,10 @@ def transfer_rows(
     `sweep_steps` is skipped for rows whose own has not either (the live set of Hartigan and Wong 1979).
     """
     panel_count, width, _ = panels.shape
-    tile_rows = choose_tile_rows(rows.row_count, width)
+    tile_rows = choose_tile_rows(rows.row_count, width, 1)
     tile, distances = np.zeros((tile_rows + 4) * width), np.empty((4, panel_count * PANEL_SIZE))
     move_count, infinity = 0, simd.splat(math.inf, PANEL_SIZE)
-    for start in range(0, rows.row_count, max(tile_rows, 1)):
+    for start in range(0, rows.row_count, tile_rows):
         count, row = min(tile_rows, rows.row_count - start), 0
         load_tile(rows, start, count, EUCLIDEAN, scale, simd.get_pointer(tile))
         while row < count:

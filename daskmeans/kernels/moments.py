@@ -11,9 +11,9 @@ from daskmeans.kernels.rows import EUCLIDEAN, DenseRows, choose_tile_rows, load_
 def sum_powers(rows: DenseRows, weights: np.ndarray, shift: np.ndarray) -> np.ndarray:
     """Return the weighted sums of ``row - shift`` and of its square. Rows of weight 0 may hold NaN."""
     width = round_up(rows.feature_count, 4)
-    tile_rows = choose_tile_rows(rows.row_count, width)
+    tile_rows = choose_tile_rows(rows.row_count, width, 1)
     tile, sums = np.empty((tile_rows, width)), np.zeros((2, rows.feature_count))
-    for start in range(0, rows.row_count, max(tile_rows, 1)):
+    for start in range(0, rows.row_count, tile_rows):
         count = min(tile_rows, rows.row_count - start)
         load_tile(rows, start, count, EUCLIDEAN, shift[:0], simd.get_pointer(tile))
         for row in range(count):

@@ -48,13 +48,13 @@ def compute_all_costs(
     The differences are formed before they are squared, so no result suffers from cancellation.
     """
     n_clusters, width = len(centers.values) - 1, centers.values.shape[1]
-    tile_rows = min(choose_tile_rows(rows.row_count, width), 64)
+    tile_rows = choose_tile_rows(rows.row_count, width, min(n_clusters, 64))
     buffer = np.zeros(tile_rows * (width + 1))
     values = simd.get_pointer(buffer)
     row_terms, zeros = simd.advance(values, tile_rows * width), simd.splat(0.0, PANEL_SIZE)
     factor = simd.splat(0.5 if centers.metric == COSINE else 1.0, PANEL_SIZE)
     singles, doubles = simd.cast_pointer(address, np.float32), simd.cast_pointer(address, np.float64)
-    for start in range(0, rows.row_count, max(tile_rows, 1)):
+    for start in range(0, rows.row_count, tile_rows):
         count = min(tile_rows, rows.row_count - start)
         load_tile(rows, start, count, centers.metric, centers.scale, values)
         if centers.metric == KL:

@@ -63,7 +63,12 @@ def select_rows(
 
 @kernel
 def draw_members(
-    uniforms: np.ndarray, labels: np.ndarray, costs: np.ndarray, weights: np.ndarray, indices: np.ndarray, n_clusters: int
+    uniforms: np.ndarray,
+    labels: np.ndarray,
+    costs: np.ndarray,
+    weights: np.ndarray,
+    indices: np.ndarray,
+    n_clusters: int,
 ) -> np.ndarray:
     """Return the (priority, cost, index) of each cluster's row with the highest ``weight * cost / uniform``."""
     members = np.zeros((n_clusters, 3))

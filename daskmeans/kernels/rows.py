@@ -1,7 +1,7 @@
 """Conversion of dense rows to float64 tiles.
 
 The dtype is a run-time value, so that each kernel compiles once for all dtypes. A tile's rows are padded with zeros
-to a multiple of four features, so that no later loop has a remainder. A tile has room for a multiple of 16 rows.
+to a multiple of four features, so that no later loop has a remainder. A tile has room for a multiple of 8 rows.
 Most loops process four rows at once, which hides the latency of their sums and vectorizes the work per row.
 """
 
@@ -63,9 +63,10 @@ def round_up(value: int, multiple: int) -> int:
 
 
 @inline
-def choose_tile_rows(row_count: int, width: int) -> int:
-    """Return a multiple of 16 rows. Narrow tiles stay in the L1 cache; wide ones amortize reading the centers."""
-    return min(round_up(row_count, 16), 128 if width <= 48 else 256, round_up(2**18 // width + 1, 16))
+def choose_tile_rows(row_count: int, width: int, n_clusters: int) -> int:
+    """Return a multiple of 8 rows: few enough to stay in the cache, and enough to amortize reading the centers."""
+    size = min(max(min(4096 // width, 128), n_clusters // 2), 256, 2**18 // width)
+    return round_up(max(min(size, row_count), 1), 8)
 
 
 @inline

@@ -16,6 +16,7 @@ from daskmeans.points.statistics import Statistics
 from daskmeans.points.validation import check_invalid_rows
 
 _NO_BOUNDS, _NO_ROWS = np.empty(0, np.float32), np.empty(0, np.int64)
+_MAX_UNFILTERED_CENTERS = 4  # Exact costs to so few take less time than the filter's narrowest panel.
 # Below this k * d, scoring every center costs less than keeping bounds.
 _MIN_BOUNDED_SIZE = 48
 
@@ -155,9 +156,11 @@ class Segment:
         if memo is not None and memo.centers.token == centers.token:
             assignment = self.assign_children(memo.labels, centers, 1, with_costs=with_costs, with_totals=with_totals)
             bounds = memo.bounds
-        elif self.is_sparse:
+        elif self.is_sparse or len(centers) <= _MAX_UNFILTERED_CENTERS:
             labels, bounds = np.zeros(len(self), np.int32), _NO_BOUNDS
-            assignment = self.assign_children(labels, centers, 0, with_costs=with_costs, with_totals=with_totals)
+            assignment = self.assign_children(
+                labels, centers, 0 if self.is_sparse else len(centers), with_costs=with_costs, with_totals=with_totals
+            )
         else:
             assignment, bounds = self._assign_dense(centers, memo, *self._allocate(centers, with_costs, with_totals))
         if self.memo_bytes:
