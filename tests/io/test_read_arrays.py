@@ -150,7 +150,7 @@ def test_blocks_hold_whole_chunks_in_any_layout(small_blocks, tmp_path_factory, 
 def test_small_chunks_are_coalesced_and_the_source_pickles_compactly(tmp_path):
     zarr.create_array(tmp_path / "x.zarr", shape=(12_800_000, 32), chunks=(128, 32), dtype="f4")
     source = open_source(tmp_path / "x.zarr")
-    assert max(source.row_chunks[0]) == 100_000 // 128 * 128
+    assert max(source.row_chunks[0]) == 782 * 128  # 128 blocks
     assert len(pickle.dumps(source)) < 2000
 
 

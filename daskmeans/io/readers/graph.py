@@ -1,6 +1,7 @@
 """Dask arrays of any chunk layout as sources."""
 
 import math
+import operator
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 # Rechunking copies, so it pays only for blocks that differ from BLOCK_BYTES by more than this factor.
 _RECHUNK_FACTOR = 8
+_MIN_BLOCK_ROWS = 2048
 
 
 @dataclass(eq=False)
@@ -66,7 +68,7 @@ def build_graph_source(graph: GraphArray, feature_axis: int) -> GraphSource:
         row_bytes = _estimate_sparse_row_bytes(array)
         fields["opening_passes"] += array.chunks[0][0] / array.shape[0]
     else:
-        array = array.rechunk((*_plan_row_chunks(array.chunks[:-1], row_bytes), -1), method="tasks")
+        array = _rechunk_dense(array, (*_plan_row_chunks(array.chunks[:-1], row_bytes), -1))
     return GraphSource(
         name=graph.name,
         row_chunks=array.chunks[:-1],
@@ -83,7 +85,9 @@ def _plan_row_chunks(chunks: tuple[tuple[int, ...], ...], row_bytes: int) -> tup
     """Drop empty chunks, merge tiny ones and split oversized ones."""
     chunks = tuple(tuple(filter(None, sizes)) for sizes in chunks)
     shape = tuple(map(sum, chunks))
-    if math.prod(shape) * row_bytes * _RECHUNK_FACTOR < BLOCK_BYTES * math.prod(map(len, chunks)):
+    mean_rows = math.prod(shape) / math.prod(map(len, chunks))
+    # A block's fixed cost is that of a few hundred rows, so chunks of many rows stay unmerged down to a smaller size.
+    if mean_rows * row_bytes * _RECHUNK_FACTOR * (4 if mean_rows >= _MIN_BLOCK_ROWS else 1) < BLOCK_BYTES:
         chunks = plan_blocks(shape, chunks, row_bytes)
     largest = tuple(map(max, chunks))
     if math.prod(largest) * row_bytes <= BLOCK_BYTES * _RECHUNK_FACTOR:
@@ -93,6 +97,17 @@ def _plan_row_chunks(chunks: tuple[tuple[int, ...], ...], row_bytes: int) -> tup
         tuple(piece for size in sizes for piece in split_length(size, limit))
         for sizes, limit in zip(chunks, limits, strict=True)
     )
+
+
+def _rechunk_dense(array: da.Array, chunks: tuple[Any, ...]) -> da.Array:
+    """Rechunk `array` so that the pieces of a split chunk are views of it, which Dask's slicing would copy."""
+    from dask.array.chunk import getitem
+
+    result = array.rechunk(chunks, method="tasks")
+    for task in result.dask.layers[result.name].values() if result.name != array.name else ():
+        if getattr(task, "func", None) is getitem:
+            task.func = operator.getitem
+    return result
 
 
 def _rechunk_sparse(array: da.Array) -> da.Array:

@@ -10,6 +10,7 @@ from daskmeans.io.source import BLOCK_BYTES, MAX_BLOCK_BYTES
 
 _MIN_BLOCK_CHUNKS = 20  # twice zarr's number of concurrent requests
 _SPREAD_BLOCK_COUNT = 128
+_MAX_SPREAD_FACTOR = 64  # Smaller blocks would slow the passes over cached rows.
 
 
 def plan_blocks(
@@ -20,8 +21,8 @@ def plan_blocks(
     extents = [max(get_largest_chunk(*axis), 1) for axis in zip(shape, chunks, strict=True)]
     if (chunk_size := math.prod(extents)) > 1:
         # Each chunk can cost a request's latency, so many small chunks must spread over many workers.
-        spread_limit = max(_MIN_BLOCK_CHUNKS * chunk_size, math.prod(shape) // _SPREAD_BLOCK_COUNT, element_limit // 64)
-        element_limit = min(element_limit, spread_limit)
+        chunk_count = max(math.ceil(math.prod(shape) / chunk_size / _SPREAD_BLOCK_COUNT), _MIN_BLOCK_CHUNKS)
+        element_limit = min(element_limit, max(chunk_count * chunk_size, element_limit // _MAX_SPREAD_FACTOR))
     blocks: list[tuple[int, ...]] = [()] * len(shape)
     for axis in reversed(range(len(shape))):
         limit = element_limit * extents[axis] // math.prod(extents)
