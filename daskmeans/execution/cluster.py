@@ -1,12 +1,11 @@
 """Execution on a ``distributed`` client."""
 
 import logging
+import queue
 import time
-from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, nullcontext, suppress
-from itertools import batched
 
 import dask
 from distributed import Client, Future, KilledWorker, as_completed, worker_client
@@ -15,15 +14,14 @@ from distributed.comm import CommClosedError
 
 from daskmeans.execution.executors import Executor, Receiver, Reporter
 from daskmeans.execution.graphs import Graph, select_tasks
+from daskmeans.execution.resubmission import resubmit_failed_tasks
 from daskmeans.execution.retries import get_current_worker
 
-# Dask fails a task at its fourth worker death and at every later one. Preemption can cause that, but a task that
-# always kills its worker must still end the job.
-MAX_RESUBMISSIONS = 4
-
 _GATHER_BATCH_SIZE = 16  # results per request; they pass through the scheduler's memory
+_STALL_SECONDS = 2
 _POLL_SECONDS = 0.005
 _RELEASE_POLL_COUNT = 200
+_NO_WORKER_MESSAGE = "Waiting for a worker to join the scheduler at %s."
 
 logger = logging.getLogger("daskmeans")
 
@@ -39,7 +37,7 @@ class ClusterExecutor(Executor):
         """Return each worker's thread count by address, once there is a worker."""
         with self._detect_lost_scheduler():
             while not (thread_counts := self.client.nthreads()):
-                logger.warning("Waiting for a worker to join the scheduler at %s.", self._address)
+                logger.warning(_NO_WORKER_MESSAGE, self._address)
                 # An adaptive cluster starts a worker only for a pending task.
                 futures = [self.client.submit(int, pure=False)]
                 try:
@@ -71,8 +69,7 @@ class ClusterExecutor(Executor):
     def compute(
         self, graph: Graph, keys: Sequence[Hashable], receive: Receiver, tracked: Collection[Hashable], report: Reporter
     ) -> None:
-        outputs, failure_counts = set(keys), Counter[Hashable]()
-        futures = {future.key: future for future in self.persist(graph, list({*keys, *tracked}))}
+        outputs, futures = set(keys), {future.key: future for future in self.persist(graph, list({*keys, *tracked}))}
         pending = dict(futures)
 
         def finish(key: Hashable) -> None:
@@ -80,9 +77,6 @@ class ClusterExecutor(Executor):
                 report(key)
 
         def collect(batch: list[Future]) -> None:
-            for future in batch:
-                if future.status in ("error", "cancelled"):
-                    future.result()
             finished_outputs = [future for future in batch if future.key in outputs]
             values = self.client.gather(finished_outputs) if finished_outputs else []
             for future in batch:
@@ -99,32 +93,33 @@ class ClusterExecutor(Executor):
         try:
             # A fit inside a task yields its thread, which the tasks of the pass may need.
             with self._detect_lost_scheduler(), worker_client() if get_current_worker() else nullcontext():
-                while pending:
-                    try:
-                        for batch in as_completed(pending.values(), loop=self.client.loop).batches():
-                            for part in batched(batch, _GATHER_BATCH_SIZE, strict=False):
-                                collect([future for future in part if future.key in pending])
-                    except KilledWorker as error:
-                        failure_counts[error.task] += 1
-                        if failure_counts[error.task] > MAX_RESUBMISSIONS:
-                            raise RuntimeError(
-                                f"Task {error.task} lost its worker {error.allowed_failures + 1 + MAX_RESUBMISSIONS} "
-                                f"times, last {error.last_worker.address}. See that worker's log. If it ran out of "
-                                "memory, raise its limit, or use fewer threads per worker or smaller chunks."
-                            ) from error
-                        logger.warning("Resubmitting task %s, whose workers died.", error.task)
-                        self._resubmit(pending.values())
+                self._drain_futures(pending, collect)
         finally:
             for future in futures.values():
                 future.release()
 
-    def _resubmit(self, futures: Iterable[Future]) -> None:
-        """Rerun the failed `futures` and the failed tasks that they depend on."""
-        errors = {future: future.exception() for future in futures if future.status == "error"}
-        # Client.retry raises KeyError for a failed dependency that has no future.
-        self.client.sync(self.client.scheduler.retry, keys=[future.key for future in errors])
-        while any(future.status == "error" and future.exception() is error for future, error in errors.items()):
-            time.sleep(_POLL_SECONDS)
+    def _drain_futures(self, pending: dict[Hashable, Future], collect: Callable[[list[Future]], None]) -> None:
+        """Pass batches of finished futures to `collect`, which removes them from `pending`, until none is left."""
+        completed, checked_workers = as_completed(pending.values(), loop=self.client.loop), None
+        while pending:
+            try:
+                batch = [completed.queue.get(timeout=_STALL_SECONDS)]
+            except queue.Empty:
+                if (workers := self.client.nthreads()) != checked_workers:  # A worker's death can stall a pass.
+                    if not (checked_workers := workers):
+                        logger.warning(_NO_WORKER_MESSAGE, self._address)
+                    resubmit_failed_tasks(self.client, pending)
+                continue
+            batch += [completed.queue.get() for _ in range(min(completed.queue.qsize(), _GATHER_BATCH_SIZE - 1))]
+            batch = [future for future in batch if future.key in pending]
+            try:
+                for future in batch:
+                    if future.status in ("error", "cancelled"):
+                        future.result()
+                collect([future for future in batch if future.status == "finished"])
+            except KilledWorker:
+                resubmit_failed_tasks(self.client, pending)
+            completed.update([future for future in batch if future.key in pending])
 
     @contextmanager
     def _detect_lost_scheduler(self) -> Iterator[None]:
