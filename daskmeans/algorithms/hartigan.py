@@ -58,6 +58,7 @@ def run_hartigan(points: Points, centers: Centers, max_iter: int, observe: Obser
     Lloyd's parallel passes, each of whose moves Hartigan's rule accepts too, do the bulk of the work first.
     """
     gathered = points.gather()
+    gathered.verify_checksum = points.verify_checksum
     clustering = run_lloyd(gathered, centers, max_iter, 1e-4, observe=observe)
     centers = run_transfers(gathered, clustering.centers, clustering.statistics, max_iter)
     # At a minimum every row is nearest to its own mean, so this pass reproduces the labels.
