@@ -26,11 +26,12 @@ class Checkpoint:
         return {name: self._arrays[key] for key, name in names.items() if "/" not in name}
 
     def save(self, **arrays: Any) -> None:
+        """Replace this stage's state. The arrays are not copied, and saves of inner stages write them again."""
         if self._write is None:
             return
         for key in [key for key in self._arrays if key.startswith(self._prefix)]:
             del self._arrays[key]
-        self._arrays.update({self._prefix + name: np.array(value) for name, value in arrays.items()})
+        self._arrays.update({self._prefix + name: np.asarray(value) for name, value in arrays.items()})
         self._write(self._arrays)
 
 

@@ -64,33 +64,35 @@ class ClusterPoints(GraphPoints):
         self.executor.release(futures)
 
     def gather(self) -> MemoryPoints:
+        self._update_cache()
         if not self._run_futures:
-            self._follow_workers()
             return super().gather()
         runs = zip(self._run_futures, self._cached_runs, strict=True)
         return self.gather_runs({}, {future.key: self.count_rows(run) for future, run in runs})
 
-    def plan_pass(self, regions: dict[int, Region] | None) -> PassPlan:
-        self._follow_workers()
-        if self._is_reused and self.memory.is_cached and not self._run_futures:
-            run_length = self.choose_run_length(_CACHED_TASKS_PER_THREAD)
+    def plan_pass(self, regions: dict[int, Region] | None, returns_rows: bool) -> PassPlan:
+        self._update_cache()
+        if not self._run_futures:
+            return super().plan_pass(regions, returns_rows)
+        runs = self._cached_runs
+        positions = range(len(runs)) if regions is None else sorted({index // len(runs[0]) for index in regions})
+        row_counts = [self.count_rows(runs[position]) if regions is None else 0 for position in positions]
+        return PassPlan({}, [TaskRef(self._run_futures[position].key) for position in positions], row_counts, False)
+
+    def _update_cache(self) -> None:
+        """Renew the memory plan if workers have joined or left, and fill or drop the cache as the plan says."""
+        has_cache = bool(self._run_futures)
+        if (workers := self.executor.wait_for_workers()) != self._workers:
+            self._workers = workers
+            self.memory = plan_memory(self.source, self._n_clusters, self.executor.client, has_cache=has_cache)
+        self.thread_count = sum(workers.values())
+        if has_cache and not self.memory.is_cached:
+            futures, self._run_futures = self._run_futures, []
+            self.executor.release(futures)
+        elif self._is_reused and self.memory.is_cached and not has_cache:
+            run_length = self.choose_run_length(returns_rows=True, tasks_per_thread=_CACHED_TASKS_PER_THREAD)
             graph, row_counts = self.build_load_graph(run_length)
             self._cached_runs = self.split_runs(run_length)
             self._run_futures = self.executor.persist(graph, list(row_counts))
-        if not self._run_futures:
-            return super().plan_pass(regions)
-        runs = self._cached_runs
-        positions = range(len(runs)) if regions is None else sorted({index // len(runs[0]) for index in regions})
-        row_counts_by_run = [self.count_rows(runs[position]) if regions is None else 0 for position in positions]
-        return PassPlan({}, [TaskRef(self._run_futures[each].key) for each in positions], row_counts_by_run, False)
-
-    def _follow_workers(self) -> None:
-        """Renew the memory plan if workers have joined or left, and drop a cache that no longer fits."""
-        if (workers := self.executor.wait_for_workers()) != self._workers:
-            self._workers = workers
-            has_cache = bool(self._run_futures)
-            self.memory = plan_memory(self.source, self._n_clusters, self.executor.client, has_cache=has_cache)
-            if has_cache and not self.memory.is_cached:
-                futures, self._run_futures = self._run_futures, []
-                self.executor.release(futures)
-        self.thread_count = sum(workers.values())
+            # Tasks of a pass that were submitted now would unbalance the placement of the runs.
+            self.run_graph("read", {}, [], lambda *_: None, row_counts)

@@ -1,9 +1,10 @@
 """Points on a Dask scheduler: each pass is a task graph."""
 
+import math
 import uuid
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import batched
+from itertools import batched, product
 from typing import Any, NamedTuple
 
 import dask
@@ -12,7 +13,7 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 from daskmeans.execution.executors import Executor, Receiver
 from daskmeans.execution.graphs import Graph, build_retrying_graph, inline_blocks
 from daskmeans.execution.retries import check_cancellation
-from daskmeans.io.source import GraphSource, ReadableSource, Region, Source
+from daskmeans.io.source import BLOCK_BYTES, GraphSource, ReadableSource, Region, Source
 from daskmeans.points.base import Points, Reduction
 from daskmeans.points.blocks import Block, BlockPlan, reduce_tree
 from daskmeans.points.loading import BlockLoader
@@ -24,6 +25,7 @@ from daskmeans.progress import track_pass
 MAX_TASK_COUNT = 4096  # that read, per pass over a readable source of any size
 
 _LARGE_RESULT_BYTES = 2**20
+_MAX_RETURNED_BYTES = 64 * 2**20  # of the rows in one result, which Dask spills and transfers whole
 
 
 class Run(list[Block]):
@@ -87,6 +89,7 @@ class GraphPoints(Points):
     ) -> None:
         super().__init__(source, plan, metric, is_monitored=True)
         self.executor, self.memory, self.thread_count = executor, memory, memory.thread_count
+        self._block_row_counts = list(map(math.prod, product(*source.row_chunks)))
         self.input_graph: Graph = {}
         self.input_nodes: list[list[Any] | None] = [None, None]  # per block, for the rows and for the weights
         sources = source, weights
@@ -105,28 +108,33 @@ class GraphPoints(Points):
         self.input_graph, self.input_nodes = {}, [None, None]
 
     def gather(self) -> MemoryPoints:
-        return self.gather_runs(*self.build_load_graph(self.choose_run_length()))
+        return self.gather_runs(*self.build_load_graph(self.choose_run_length(returns_rows=True)))
 
     def gather_runs(self, graph: Graph, row_counts: dict[Hashable, int]) -> MemoryPoints:
         runs: dict[Hashable, Run] = {}
-        self._compute("read", graph, list(row_counts), runs.__setitem__, row_counts)
+        self.run_graph("read", graph, list(row_counts), runs.__setitem__, row_counts)
         blocks = [block for key in row_counts for block in runs[key]]
         return MemoryPoints(self.source, self._get_caching_loader().plan, self.metric, blocks)
 
-    def choose_run_length(self, tasks_per_thread: int = 8) -> int:
+    def choose_run_length(self, returns_rows: bool, tasks_per_thread: int = 8) -> int:
         """Return a power of two. Long runs save tasks and transfers of partial sums; short ones balance the load."""
+        block_count, block_bytes = self.plan.block_count, self.memory.block_bytes
+        length = min(block_count // (tasks_per_thread * self.thread_count), self.memory.max_run_length)
+        if returns_rows:
+            length = min(length, int(_MAX_RETURNED_BYTES / block_bytes))
         if self.loader.rows is None:
-            return 1  # Dask computes all arguments of a task before it starts.
-        block_count = self.plan.block_count
-        balanced = min(block_count // (tasks_per_thread * self.thread_count), self.memory.max_run_length)
-        return 1 << max(max(balanced, 1).bit_length() - 1, ((block_count - 1) // MAX_TASK_COUNT).bit_length())
+            # A task holds all its Dask blocks at once. Those that it does not read itself would have to move to it.
+            length = min(length, int(BLOCK_BYTES / block_bytes) if self.is_reading else 1)
+        else:
+            length = max(length, 1 << ((block_count - 1) // MAX_TASK_COUNT).bit_length())
+        return 1 << (max(length, 1).bit_length() - 1)
 
     def split_runs(self, run_length: int) -> list[range]:
         count = self.plan.block_count
         return [range(start, min(start + run_length, count)) for start in range(0, count, run_length)]
 
     def count_rows(self, indices: Iterable[int]) -> int:
-        return sum(map(self.plan.count_rows, indices))
+        return sum(self._block_row_counts[index] for index in indices)
 
     def build_load_graph(self, run_length: int) -> tuple[Graph, dict[Hashable, int]]:
         """Return a graph that reads runs of blocks to keep, and the row count of each run by key."""
@@ -138,11 +146,11 @@ class GraphPoints(Points):
             row_counts[key] = self.count_rows(run)
         return graph, row_counts
 
-    def plan_pass(self, regions: dict[int, Region] | None) -> PassPlan:
+    def plan_pass(self, regions: dict[int, Region] | None, returns_rows: bool) -> PassPlan:
         graph, loader = self._start_graph(self.loader)
         parts: list[Sequence[Any]]
         if regions is None:
-            parts = list(self.split_runs(self.choose_run_length()))
+            parts = list(self.split_runs(self.choose_run_length(returns_rows)))
         elif any(self.input_nodes):
             parts = [[index] for index in regions]
         else:
@@ -165,7 +173,7 @@ class GraphPoints(Points):
         return List(*(List(*(nodes and nodes[index] for nodes in self.input_nodes)) for index in indices))
 
     def _reduce[Result](self, reduction: Reduction[Result], regions: dict[int, Region] | None = None) -> Result:
-        graph, nodes, node_row_counts, is_reading = self.plan_pass(regions)
+        graph, nodes, node_row_counts, is_reading = self.plan_pass(regions, reduction.is_gathered)
         name, reduction_key = make_task_name(reduction.name), make_task_name("centers")
         graph[reduction_key] = DataNode(reduction_key, reduction)
         keys: list[Any] = [(name, position) for position in range(len(nodes))]
@@ -185,10 +193,10 @@ class GraphPoints(Points):
         def receive(_: Hashable, result: Result) -> None:
             totals.append(reduction.merge(totals.pop(), result) if totals else result)
 
-        self._compute(reduction.name, graph, keys, receive, row_counts)
+        self.run_graph(reduction.name, graph, keys, receive, row_counts)
         return totals[0]
 
-    def _compute(
+    def run_graph(
         self, name: str, graph: Graph, keys: list[Hashable], receive: Receiver, row_counts: dict[Hashable, int]
     ) -> None:
         with track_pass(name, sum(row_counts.values())) as advance:

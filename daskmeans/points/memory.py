@@ -1,5 +1,6 @@
 """The memory plan: whether a job fits its workers, and whether its data stay in memory between passes."""
 
+import logging
 import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,13 +15,13 @@ if TYPE_CHECKING:
 MEMORY_LIMIT_KEY = "daskmeans.memory-limit"
 
 _MIB = 2**20
-_WORKER_BASE_BYTES = 280 * _MIB  # an idle worker after imports and compilation
+_MIN_WORKER_BYTES = 160 * _MIB  # an idle worker that has loaded the kernels from the compilation cache
+_MAX_WORKER_BYTES = 310 * _MIB  # one that has compiled them, and imported scikit-learn
 _TERMINATE_FRACTION = 0.95  # Dask restarts a worker above this fraction of its limit,
 _PAUSE_FRACTION = 0.8  # pauses it above this one,
 _SPILL_FRACTION = 0.6  # and spills to disk above this one.
 _IMBALANCE_FACTOR = 1.25  # Cached blocks do not spread evenly.
 _MAX_RUN_LENGTH = 16  # Longer runs save no measurable time.
-_WAITING_SUM_COUNT = 3  # sums of finished tasks that await their merge, or are in transfer
 
 
 def choose_memo_bytes(source: Source) -> float:
@@ -66,15 +67,20 @@ class MemoryPlan:
         return self.limit_bytes is None or self.required_bytes <= _TERMINATE_FRACTION * self.limit_bytes
 
     def check(self) -> None:
-        if self.limit_bytes is not None and not self.is_feasible:
-            threads = "fewer threads per worker, " * (self.thread_count > 1)
-            raise MemoryError(
-                f"The job needs at least {format_bytes(self.required_bytes)} per process (threads: "
-                f"{self.thread_count}, largest block: {format_bytes(self.block_bytes)}, centers: "
-                f"{format_bytes(self.center_bytes)}), but the memory limit is {format_bytes(self.limit_bytes)}. Raise "
-                f"the limit to {format_bytes(self.peak_bytes / _PAUSE_FRACTION)}, or use {threads}smaller chunks or a "
-                "lower n_clusters."
-            )
+        """Raise ``MemoryError`` if the job cannot fit, and log a warning if it may not."""
+        if self.limit_bytes is None or self.peak_bytes <= _TERMINATE_FRACTION * self.limit_bytes:
+            return
+        threads = "fewer threads per worker, " * (self.thread_count > 1)
+        message = (
+            f"The job needs {format_bytes(self.required_bytes)} to {format_bytes(self.peak_bytes)} per process "
+            f"(threads: {self.thread_count}, largest block: {format_bytes(self.block_bytes)}, centers: "
+            f"{format_bytes(self.center_bytes)}), but the memory limit is {format_bytes(self.limit_bytes)}. Raise the "
+            f"limit to {format_bytes(self.peak_bytes / _PAUSE_FRACTION)}, or use {threads}smaller chunks or a lower "
+            "n_clusters."
+        )
+        if not self.is_feasible:
+            raise MemoryError(message)
+        logging.getLogger("daskmeans").warning("%s", message)
 
 
 class _Process(NamedTuple):
@@ -100,14 +106,14 @@ def _get_local_limit() -> float:
     return min(psutil.virtual_memory().available, MEMORY_LIMIT - psutil.Process().memory_info().rss)
 
 
-def _is_persisted(source: Source) -> bool:
-    """Return whether the blocks of `source` are already in memory, as arrays or as futures."""
+def _is_persisted(source: Source, block_count: int) -> bool:
+    """Return whether the blocks of `source` are arrays or futures that are already in memory, or parts of them."""
     if not isinstance(source, GraphSource):
         return source.is_in_memory
-    layers = list(source.array.dask.layers.values())
-    return len(layers) == 1 and all(
-        hasattr(value, "dtype") or hasattr(value, "add_done_callback") for value in layers[0].values()
-    )
+    layers = [layer for name, layer in source.array.dask.layers.items() if not name.startswith("rechunk-")]
+    if len(layers) != 1 or len(layers[0]) > block_count:
+        return False
+    return all(hasattr(value, "dtype") or hasattr(value, "add_done_callback") for value in layers[0].values())
 
 
 def plan_memory(
@@ -122,19 +128,20 @@ def plan_memory(
     block_count = math.prod(map(len, source.row_chunks))
     block_rows = math.prod(map(max, source.row_chunks))
     block_bytes, center_bytes = block_rows * source.row_bytes, 8 * n_clusters * source.feature_count
-    is_persisted = _is_persisted(source)
-    read_bytes, row_result_bytes = 0 if is_persisted else block_bytes, 32 * choose_segment_rows(source, n_clusters)
-    base_bytes = 0 if client is None else _WORKER_BASE_BYTES
+    is_persisted = _is_persisted(source, block_count)
+    read_bytes = 0 if is_persisted else block_bytes
+    row_result_bytes = 32 * min(choose_segment_rows(source, n_clusters), block_rows)
 
     def project_minimum(thread_count: int) -> float:
-        # The centers and their packed forms; per thread, a block and its sums.
-        return base_bytes + 2.5 * center_bytes + min(thread_count, block_count) * (read_bytes + center_bytes)
+        # The centers and their packed forms, another block's sums, and per thread a block and its sums.
+        shared_bytes = (0 if client is None else _MIN_WORKER_BYTES) + (2.25 + (block_count > 1)) * center_bytes
+        return shared_bytes + min(thread_count, block_count) * (read_bytes + center_bytes)
 
     def project_peak(thread_count: int, run_length: int = 1) -> float:
-        # Per thread also the stored block, a merge's operand and result, and a sum for each level of the run's tree.
-        extra_bytes = read_bytes + min(row_result_bytes, 32 * block_rows) + (1 + run_length.bit_length()) * center_bytes
-        waiting_bytes = _WAITING_SUM_COUNT * center_bytes
-        return project_minimum(thread_count) + waiting_bytes + min(thread_count, block_count) * extra_bytes
+        # Also sums that await their merge, and per thread the stored block and a sum for each level of its run's tree.
+        shared_bytes = (0 if client is None else _MAX_WORKER_BYTES - _MIN_WORKER_BYTES) + 2.25 * center_bytes
+        thread_bytes = read_bytes + row_result_bytes + (1 + run_length.bit_length()) * center_bytes
+        return project_minimum(thread_count) + shared_bytes + min(thread_count, block_count) * thread_bytes
 
     if client is None:
         limit, thread_count = _get_local_limit(), dask.config.get("num_workers", None) or get_thread_count()
