@@ -70,7 +70,7 @@ class ClusterExecutor(Executor):
         self, graph: Graph, keys: Sequence[Hashable], receive: Receiver, tracked: Collection[Hashable], report: Reporter
     ) -> None:
         outputs, futures = set(keys), {future.key: future for future in self.persist(graph, list({*keys, *tracked}))}
-        pending = dict(futures)
+        pending: dict[Any, Future] = dict(futures)
 
         def finish(key: Hashable) -> None:
             if pending.pop(key, None) is not None and key in tracked:
