@@ -29,7 +29,9 @@ def main(output_directory: Path = Path("output")) -> None:
     axes = (figure := Figure((6, 3.4), layout="constrained")).subplots()
     print("levels  error     Max's error  largest level difference")
     for row, (level_count, (positive_levels, expected_error)) in enumerate(MAX_TABLE.items()):
-        model = KMeans(level_count, tol=0, max_iter=2000, random_state=0).fit(grid[:, None], sample_weight=weights)
+        uniform_levels = np.linspace(-2, 2, level_count)[:, None]
+        model = KMeans(level_count, init=uniform_levels, algorithm="lloyd", tol=0, max_iter=2000)
+        model.fit(grid[:, None], sample_weight=weights)
         levels = np.sort(model.cluster_centers_.ravel())
         expected_levels = np.sort([*positive_levels, *np.negative(positive_levels)])
         difference = np.abs(levels - expected_levels).max()

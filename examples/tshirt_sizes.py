@@ -28,7 +28,8 @@ def main(output_directory: Path = Path("output")) -> None:
         height, weight, chest = model.cluster_centers_[cluster]
         share = model.cluster_sizes_[cluster] / len(measurements)
         print(f"{size}: height {height:.0f} cm, weight {weight:.0f} kg, chest {chest:.0f} cm, {share:.0%} of rows")
-        axes.scatter(*measurements[model.labels_ == cluster, :2].T, s=6, linewidths=0)
+        members = measurements[model.labels_ == cluster]
+        axes.scatter(members[:, 0], members[:, 1], s=6, linewidths=0)
         axes.text(height, weight, size, ha="center", va="center", bbox={"boxstyle": "circle", "facecolor": "white"})
     axes.set(title="T-shirt sizes (synthetic measurements)", xlabel="height (cm)", ylabel="weight (kg)")
     output_directory.mkdir(parents=True, exist_ok=True)

@@ -89,11 +89,11 @@ def _format_coordinates(values: np.ndarray) -> list[str]:
     return [np.format_float_positional(float(value), decimals, trim="-") for value in values]
 
 
-def _use_integer_ticks(axis: Any, count: int | str = "auto") -> None:
-    axis.set_major_locator(ticker.MaxNLocator(count, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+def _use_integer_ticks(axis: Any, count: int | None = None) -> None:
+    axis.set_major_locator(ticker.MaxNLocator(count or "auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
 
 
-def _label_positions(axis: Any, labels: list[str], count: int | str = "auto") -> None:
+def _label_positions(axis: Any, labels: list[str], count: int | None = None) -> None:
     """Show some of `labels`, which belong to the positions 0, 1, ..."""
     _use_integer_ticks(axis, count)
     axis.set_major_formatter(lambda position, _: labels[int(position)] if 0 <= position < len(labels) else "")
@@ -157,12 +157,12 @@ def draw_projection(projection: Projection) -> Figure:
     rows, labels, centers, axis_names = projection
     axes, palette = (figure := _create_figure(6)).subplots(), get_cluster_colors(len(centers))
     size = np.clip(30_000 / len(rows), 8, 30)
-    axes.scatter(*rows.T, s=size, c=palette[labels], alpha=0.65, linewidths=0, rasterized=True)
+    axes.scatter(rows[:, 0], rows[:, 1], s=size, c=palette[labels], alpha=0.65, linewidths=0, rasterized=True)
     axes.set(xlabel=_format_name(axis_names[0]), ylabel=_format_name(axis_names[1]))
     if len(centers) <= LABELED_CLUSTER_LIMIT:
         axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())  # A distant center must not shrink the sample.
         centers = np.where(np.isnan(centers), rows.mean(axis=0), centers)
-        axes.scatter(*centers.T, s=220, c="white", edgecolors=palette, linewidths=2)
+        axes.scatter(centers[:, 0], centers[:, 1], s=220, c="white", edgecolors=palette.tolist(), linewidths=2)
         for index, (x, y) in enumerate(centers):
             axes.text(x, y, str(index), ha="center", va="center_baseline", fontsize=8, clip_on=True)
     return figure
@@ -185,7 +185,7 @@ def draw_label_map(
         _label_positions(axis, _format_coordinates(coordinate.values))
     if n_clusters <= LABELED_CLUSTER_LIMIT:
         handles = [axes.fill([], color=color)[0] for color in palette[:-1]]
-        options = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "handlelength": 1}
+        options: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "handlelength": 1}
         axes.legend(handles, map(str, range(n_clusters)), title="cluster", ncols=-(-n_clusters // 13), **options)
     return figure
 
