@@ -22,7 +22,7 @@ def generate_block(centers: np.ndarray, block_id: tuple[int, ...]) -> np.ndarray
     return centers[generator.integers(len(centers), size=CHUNK_ROWS)] + noise
 
 
-def main(size: str = "4GiB", worker_memory: str = "768MiB", output_directory: Path = Path("output")) -> None:
+def main(size: str = "2GiB", worker_memory: str = "768MiB", output_directory: Path = Path("output")) -> None:
     true_centers = np.random.default_rng(1).uniform(-5, 5, (CLUSTER_COUNT, FEATURE_COUNT)).astype(np.float32)
     chunk_count = max(parse_bytes(size) // (CHUNK_ROWS * true_centers[0].nbytes), 1)
     chunks = ((CHUNK_ROWS,) * chunk_count, (FEATURE_COUNT,))
