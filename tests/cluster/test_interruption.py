@@ -102,7 +102,7 @@ def test_killed_client_resumes(client, cluster, store_path, tmp_path, fit_undist
     wait_until(lambda: not cluster.scheduler.tasks)
     before_pass(names.append)
     assert_identical(KMeans(**PARAMETERS, checkpoint=path).fit(store_path), expected)
-    assert names == ["take"] + ["lloyd"] * round(expected.n_passes_ - 9)
+    assert names == ["read", "take"] + ["lloyd"] * round(expected.n_passes_ - 9)
 
 
 @contextmanager
