@@ -48,7 +48,7 @@ def fit_until_interrupted(X, checkpoint, save_count, sample_weight=None, **param
 @pytest.mark.parametrize(
     ("kind", "parameters"),
     [
-        ("store", {}),
+        ("store", {"n_clusters": 3}),  # few enough for "auto" to draw a sample
         ("store", {"standardize": True, "n_init": 2, "init": "random"}),
         ("store", {"init": np.arange(36.0).reshape(6, 6) ** 2}),
         ("weighted", {"init": "k-means++", "metric": "cosine"}),

@@ -26,7 +26,7 @@ def kill_workers(client, count):
     ("parameters", "stages"),
     [
         ({"standardize": True}, {"variance", "sample", "seeding", "lloyd"}),
-        ({"algorithm": "auto"}, {"take", "sample", "lloyd"}),
+        ({"algorithm": "auto", "n_clusters": 3}, {"take", "sample", "lloyd"}),
         ({"algorithm": "auto", "n_clusters": 40}, {"read"}),
         ({"init": np.arange(36.0).reshape(6, 6) ** 2, "max_iter": 1}, {"relocate"}),
     ],
