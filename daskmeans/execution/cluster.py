@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
 
 import dask
 from distributed import Client, Future, KilledWorker, as_completed, worker_client
