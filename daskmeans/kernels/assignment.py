@@ -16,6 +16,8 @@ from daskmeans.kernels.costs import (
     compute_four_costs,
     compute_row_terms,
     finish_tile,
+    gather_four,
+    get_quad,
     measure_rows,
     pad_list,
 )
@@ -30,7 +32,7 @@ from daskmeans.kernels.filtering import (
     score_group,
     score_panel,
 )
-from daskmeans.kernels.rows import KL, DenseRows, choose_tile_rows, load_tile
+from daskmeans.kernels.rows import KL, DenseRows, choose_tile_rows, load_tile, round_up
 from daskmeans.kernels.simd import Pointer
 
 # Bounds are float32. Each update widens them by more than its rounding error.
@@ -71,9 +73,19 @@ def _list_rows(flags: Pointer, count: int, rows: Pointer) -> int:
 
 @subroutine
 def _apply_bounds(
-    work: Workspace, count: int, cost_unit: float, bounds: Pointer, drifts: np.ndarray, unit_ratio: float
+    work: Workspace,
+    count: int,
+    cost_unit: float,
+    labels: Pointer,
+    bounds: Pointer,
+    drifts: np.ndarray,
+    gaps: np.ndarray,
+    unit_ratio: float,
 ) -> int:
-    """Lower the bounds by the drifts, list the rows that each group must score, and count the active rows."""
+    """Lower the bounds by the drifts, list the rows that each group must score, and count the active rows.
+
+    A group is also no nearer than its gap to the row's center minus the row's distance to that center (Elkan 2003).
+    """
     is_active = work.candidates
     for row in range(0, count, 8):
         squares = simd.convert(simd.load(work.costs, row, 8) * simd.splat(cost_unit, 8), np.float32)
@@ -86,6 +98,13 @@ def _apply_bounds(
         offset, drift = group * work.tile_rows, simd.splat(drifts[group], 8)
         for row in range(0, count, 8):
             lowered = simd.load(bounds, offset + row, 8) * ratio - drift
+            if len(gaps):
+                table = simd.advance(simd.get_pointer(gaps), group * gaps.shape[1])
+                spans = simd.join_halves(
+                    gather_four(table, get_quad(labels, row)), gather_four(table, get_quad(labels, row + 4))
+                )
+                spans = spans - simd.load(work.distances, row, 8)
+                lowered = simd.select_less(lowered, spans, spans, lowered)
             simd.store(bounds, offset + row, lowered)
             simd.store(work.lowest_keys, offset + row, no_keys)
             simd.store(work.runner_up_keys, offset + row, no_keys)
@@ -198,16 +217,15 @@ def _store_bounds(
     work: Workspace, count: int, active_count: int, group_count: int, packed: Filter, labels: Pointer, bounds: Pointer
 ) -> None:
     """Set the bound of each scored group to its nearest center other than the row's own."""
-    center_slots, group_size = simd.get_pointer(packed.center_slots), np.uint32(packed.group_size)
+    center_slots, center_groups = simd.get_pointer(packed.center_slots), simd.get_pointer(packed.center_groups)
     for position in range(active_count):
         row = work.active_rows[position]
-        slot = np.uint32(center_slots[work.candidates[row]])
-        group = np.int32(slot // group_size)
+        label, group = work.candidates[row], center_groups[work.candidates[row]]
         index = group * work.tile_rows + row
-        if work.lowest_keys[index] & OFFSET_MASK == np.int32(slot) - group * packed.group_size:
+        if work.lowest_keys[index] & OFFSET_MASK == center_slots[label] - group * packed.group_size:
             work.lowest_keys[index] = work.runner_up_keys[index]
-        if labels[row] != work.candidates[row]:
-            index = center_slots[labels[row]] // packed.group_size * work.tile_rows + row
+        if labels[row] != label:
+            index = center_groups[labels[row]] * work.tile_rows + row
             bounds[index] = min(bounds[index], np.float32(work.distances[row] * _SHRINK**3 - 1e-18))
     no_keys, zeros = simd.splat(np.int32(NO_KEY), 8), simd.splat(np.int32(0), 8)
     for group in range(group_count):
@@ -233,11 +251,12 @@ def assign_rows(
     totals: np.ndarray,
     bounds: np.ndarray,
     drifts: np.ndarray,
+    gaps: np.ndarray,
     unit_ratio: float,
 ) -> int:
     """Write each row's nearest center to `labels`, and return the count of invalid rows, whose label is -1.
 
-    `weights`, `costs`, `totals`, `bounds` and `drifts` may be empty; see ``finish_tile`` for the outputs. `bounds`
+    `weights`, `costs`, `totals`, `bounds`, `drifts` and `gaps` may be empty; see ``finish_tile`` for the outputs. `bounds`
     receives each row's distance to the other centers of each group. If `drifts` is given, `labels` and `bounds` hold
     the results for earlier centers in the same slots, whose length unit was this filter's divided by `unit_ratio`.
     """
@@ -284,9 +303,13 @@ def assign_rows(
             compute_row_terms(values, count, width, work.row_terms)
         if has_previous:
             for row in range(count):
-                tile_labels[row] = max(tile_labels[row], 0)
+                tile_labels[row] = work.listed_rows[row] = max(tile_labels[row], 0)
+            for row in range(count, round_up(count, 8)):
+                work.listed_rows[row] = 0
             measure_rows(values, work.row_terms, work.row_numbers, count, centers, tile_labels, work.costs)
-            active_count = _apply_bounds(work, count, packed.cost_unit, tile_bounds, drifts, unit_ratio)
+            active_count = _apply_bounds(
+                work, count, packed.cost_unit, work.listed_rows, tile_bounds, drifts, gaps, unit_ratio
+            )
         pack_rows(values, work.row_terms, work.active_rows, active_count, centers, packed, work.filter_rows)
         for group in range(group_count):
             offset = group * tile_rows

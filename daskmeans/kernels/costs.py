@@ -169,7 +169,7 @@ def finish_tile(
     The feature sums are those of ``weight * (row - center)``. Residuals keep their precision at any offset.
     """
     width = centers.values.shape[1]
-    row_weights, invalid_count = simd.get_pointer(weights), 0
+    row_weights, invalid_count, whole = simd.get_pointer(weights), 0, width // 16 * 16
     for row in range(count):
         is_valid = abs(tile_costs[row]) < math.inf
         labels[row] = labels[row] if is_valid else -1
@@ -182,13 +182,21 @@ def finish_tile(
         if labels[row] < 0:
             continue
         weight = row_weights[start + row] if len(weights) else 1.0
-        values, factor = simd.advance(tile, row * width), simd.splat(weight, 4)
+        values = simd.advance(tile, row * width)
         center = simd.advance(simd.get_pointer(centers.values), labels[row] * width)
         sums = simd.advance(simd.get_pointer(totals), labels[row] * (width + SCALAR_COLUMN_COUNT))
-        for feature in range(0, width, 4):
+        for feature in range(0, whole, 16):
+            simd.prevent_unrolling(feature)
+            residuals = simd.load(values, feature, 16) - simd.load(center, feature, 16)
+            simd.store(
+                sums, feature, simd.fused_multiply_add(residuals, simd.splat(weight, 16), simd.load(sums, feature, 16))
+            )
+        for feature in range(whole, width, 4):
             simd.prevent_unrolling(feature)
             residual = simd.load(values, feature, 4) - simd.load(center, feature, 4)
-            simd.store(sums, feature, simd.load(sums, feature, 4) + residual * factor)
+            simd.store(
+                sums, feature, simd.fused_multiply_add(residual, simd.splat(weight, 4), simd.load(sums, feature, 4))
+            )
         scalars = simd.build_vector(weight, weight * tile_costs[row], 1.0, 0.0)
         simd.store(sums, width, simd.load(sums, width, 4) + scalars)
     return invalid_count

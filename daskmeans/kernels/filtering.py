@@ -51,6 +51,7 @@ class Filter(NamedTuple):
     quanta: np.ndarray  # float32 per slot: the value of one int16 unit
     slot_centers: np.ndarray  # the center in each slot; padding repeats the last one
     center_slots: np.ndarray
+    center_groups: np.ndarray
     group_size: int
     is_quantized: bool
     length_unit: float
@@ -61,7 +62,7 @@ class Filter(NamedTuple):
 
 def choose_group_size(n_clusters: int, feature_count: int) -> int:
     """Return enough centers to amortize the reduction over lanes, and to give at most 64 groups where possible."""
-    size = min(max(512 // feature_count, -(-n_clusters // 64), 1), n_clusters, MAX_GROUP_SIZE)
+    size = min(max(1024 // feature_count, -(-n_clusters // 64), 1), n_clusters, MAX_GROUP_SIZE)
     return -(-size // PANEL_SIZE) * PANEL_SIZE
 
 

@@ -11,7 +11,7 @@ from daskmeans.kernels.filtering import INVALID_BIAS, MAX_MAGNITUDE, PANEL_SIZE,
 from daskmeans.kernels.rows import KL, get_four_rows, round_up
 from daskmeans.kernels.simd import MULTIPLIES_INT16_PAIRS, Pointer
 
-_MIN_QUANTIZED_WIDTH = 16  # Below these sizes, quantizing the rows costs more than it saves.
+_MIN_QUANTIZED_WIDTH = 24  # Below these sizes, quantizing the rows costs more than it saves.
 _MIN_QUANTIZED_CENTERS = 48
 _MAX_QUANTIZED_WIDTH = 2**16
 _PADDING_BIAS = 1e38
@@ -121,10 +121,12 @@ def pack_filter(centers: ExactCenters, feature_count: int, order: np.ndarray, gr
     panels = words[-(np.int64(words.ctypes.data) // 4) % 16 :]
     biases, quanta = np.empty(slot_count, np.float32), np.empty(slot_count, np.float32)
     slot_centers, center_slots = np.empty(slot_count, np.int32), np.empty(n_clusters, np.int32)
+    center_groups = np.empty(n_clusters, np.int32)
     origin_gradient = simd.advance(simd.get_pointer(gradients), n_clusters * width)
     for slot in range(slot_count):
         center = slot_centers[slot] = order[min(slot, n_clusters - 1)]
         center_slots[center] = min(slot, n_clusters - 1)
+        center_groups[center] = center_slots[center] // group_size
         slack = relative_error / 2 * weight_squares[center] / balance + sum_error * abs(origin_costs[center])
         bias, quantum = (origin_costs[center] - slack) * cost_unit, math.sqrt(weight_squares[center]) / QUANTIZED_LENGTH
         is_used = slot < n_clusters and abs(bias) < MAX_MAGNITUDE
@@ -148,7 +150,18 @@ def pack_filter(centers: ExactCenters, feature_count: int, order: np.ndarray, gr
                 lane[(first_step + index) * PANEL_SIZE] = simd.cast_pointer(buffer, np.int32)[index]
     simd.keep_alive(storage)
     units = length_unit, cost_unit, relative_error, balance
-    return (panels, step_count, biases, quanta, slot_centers, center_slots, group_size, is_quantized, *units)
+    return (
+        panels,
+        step_count,
+        biases,
+        quanta,
+        slot_centers,
+        center_slots,
+        center_groups,
+        group_size,
+        is_quantized,
+        *units,
+    )
 
 
 @kernel
@@ -156,6 +169,23 @@ def measure_drifts(previous: ExactCenters, centers: ExactCenters, packed: Filter
     """Raise `drifts` to the largest distance that a center of each group has moved, in the filter's unit."""
     squares = np.empty(len(centers.values) + 4)
     _measure_squared_distances(previous.values, centers.values, centers.values.shape[1], simd.get_pointer(squares))
-    for center, slot in enumerate(packed.center_slots):
+    for center, group in enumerate(packed.center_groups):
         drift = math.sqrt(squares[center]) * packed.length_unit * (1 + 2.0**-20)
-        drifts[slot // packed.group_size] = max(drifts[slot // packed.group_size], drift)
+        drifts[group] = max(drifts[group], drift)
+
+
+@kernel
+def measure_gaps(centers: ExactCenters, packed: Filter, gaps: np.ndarray) -> None:
+    """Set ``gaps[group, center]`` to the distance to the group's nearest other center, in the filter's unit."""
+    squares = np.empty(len(centers.values) + 8)
+    for center in range(len(packed.center_slots)):
+        _measure_costs_from(centers, center, simd.get_pointer(squares))
+        squares[center] = math.inf
+        for group in range(len(gaps)):
+            square = math.inf
+            for slot in range(
+                group * packed.group_size, min((group + 1) * packed.group_size, len(packed.center_slots))
+            ):
+                simd.prevent_unrolling(slot)
+                square = min(square, squares[packed.slot_centers[slot]])
+            gaps[group, center] = min(math.sqrt(square) * packed.length_unit * (1 - 2.0**-20), MAX_MAGNITUDE)

@@ -84,7 +84,10 @@ def _convert_rows(rows: DenseRows, start: int, count: int, tile: Pointer, dtype:
     for row in range(count):
         address = rows.address + (start + row) * rows.row_stride
         values, output = simd.cast_pointer(address, dtype), simd.advance(tile, row * width)
-        for feature in range(0, whole, 4):
+        for feature in range(0, whole // 16 * 16, 16):
+            simd.prevent_unrolling(feature)
+            simd.store(output, feature, simd.convert(simd.load(values, feature, 16), np.float64))
+        for feature in range(whole // 16 * 16, whole, 4):
             simd.prevent_unrolling(feature)
             simd.store(output, feature, simd.convert(simd.load(values, feature, 4), np.float64))
         if whole < width:

@@ -235,6 +235,12 @@ def split_halves(vector: Any) -> Any:
 
 
 @_define
+def join_halves(low: Any, _high: Any) -> Any:
+    result_type = VectorType(low.dtype, 2 * low.lanes)
+    return result_type, lambda builder, result, *halves: _shuffle(builder, *halves, range(result.count))
+
+
+@_define
 def deinterleave(first: Any, _second: Any) -> Any:
     """Return the even and the odd lanes: of every four, two from `first` and then two from `second`."""
     lanes = first.lanes

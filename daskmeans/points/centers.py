@@ -9,7 +9,7 @@ import numpy as np
 
 from daskmeans.kernels.costs import ExactCenters, take_logarithms
 from daskmeans.kernels.filtering import Filter, choose_group_size
-from daskmeans.kernels.packing import measure_drifts, pack_filter
+from daskmeans.kernels.packing import measure_drifts, measure_gaps, pack_filter
 from daskmeans.kernels.pairwise import pack_panels
 from daskmeans.kernels.rows import KL
 from daskmeans.kernels.sparse import SparseCenters, transpose_centers
@@ -72,6 +72,17 @@ class Centers:
             return drifts
 
         return self._memoize(previous.token, measure)
+
+    def get_gaps(self) -> np.ndarray:
+        """Return each group's distance to each center. It takes k * k distances."""
+
+        def measure() -> np.ndarray:
+            packed = self.get_filter()
+            gaps = np.empty((-(-len(self) // packed.group_size), len(self)), np.float32)
+            measure_gaps(self.get_exact(), packed, gaps)
+            return gaps
+
+        return self._memoize("gaps", measure)
 
     def get_scaled_values(self) -> np.ndarray:
         return self.values if self.metric.scale is None else self.values * self.metric.scale

@@ -16,6 +16,8 @@ from daskmeans.points.statistics import Statistics
 from daskmeans.points.validation import check_invalid_rows
 
 _NO_BOUNDS, _NO_ROWS = np.empty(0, np.float32), np.empty(0, np.int64)
+_NO_GAPS = np.empty((0, 0), np.float32)
+_MIN_GAP_ROWS_PER_CENTER = 16
 _MAX_UNFILTERED_CENTERS = 4  # Exact costs to so few take less time than the filter's narrowest panel.
 # Below this k * d, scoring every center costs less than keeping bounds.
 _MIN_BOUNDED_SIZE = 48
@@ -209,10 +211,12 @@ class Segment:
     ) -> tuple[Assignment, np.ndarray]:
         packed, order = centers.get_filter(), centers.order
         bounds = drifts = _NO_BOUNDS
-        unit_ratio = 1.0
+        gaps, unit_ratio = _NO_GAPS, 1.0
         if memo is not None and len(memo.bounds) and _is_same_order(memo.centers.order, order):
             labels, bounds, drifts = memo.labels, memo.bounds, centers.get_drifts(memo.centers)
             unit_ratio = packed.length_unit / memo.centers.get_filter().length_unit
+            if len(self) >= _MIN_GAP_ROWS_PER_CENTER * len(centers):
+                gaps = centers.get_gaps()
         else:
             labels, group_count = np.empty(len(self), np.int32), -(-len(centers) // packed.group_size)
             is_bounded = order is not None and centers.metric.name != "kl" and centers.values.size >= _MIN_BOUNDED_SIZE
@@ -220,7 +224,7 @@ class Segment:
                 bounds = np.zeros(count_bounds(len(self), group_count), np.float32)
         values, exact = load_dense(self.rows), centers.get_exact()
         invalid_count = assign_rows(
-            describe_rows(values), self.weights, exact, packed, labels, costs, totals, bounds, drifts, unit_ratio
+            describe_rows(values), self.weights, exact, packed, labels, costs, totals, bounds, drifts, gaps, unit_ratio
         )
         return self._finish(centers, labels, costs, totals, invalid_count), bounds
 
