@@ -2,7 +2,13 @@
 
 import numpy as np
 
-from daskmeans.algorithms.effort import REFINEMENT_ROWS_PER_CENTER, Effort, estimate_pass_seconds, plan_effort
+from daskmeans.algorithms.effort import (
+    REFINEMENT_ROWS_PER_CENTER,
+    Effort,
+    estimate_pass_seconds,
+    plan_effort,
+    plan_narrow_effort,
+)
 from daskmeans.algorithms.greedy import seed_greedily
 from daskmeans.algorithms.hartigan import run_transfers
 from daskmeans.algorithms.lloyd import Clustering, Observer, run_lloyd
@@ -43,33 +49,27 @@ def seed_centers(training: TrainingSet, init: str, n_clusters: int, effort: Effo
 def _search_features(
     training: TrainingSet, features: np.ndarray, init: str, n_clusters: int, effort: Effort, seed: int
 ) -> tuple[Centers, tuple[float, ...]]:
-    """Search on a few `features` alone, where passes are cheaper. The others take their mean in every center."""
-    rows, metric = training.get_rows(effort.search_rows), training.points.metric
+    """Search on a few `features` alone, where passes are cheaper, and return the whole means of the clusters."""
+    (_, rows, weights), metric = training.get_rows(effort.search_rows), training.points.metric
     narrow_metric = Metric(metric.name, None if metric.deviations is None else metric.deviations[features])
-    narrow = MemoryPoints.from_rows(
-        np.ascontiguousarray(rows.rows[:, features]), rows.weights, narrow_metric, n_clusters
+    narrow_rows = rows.take(features, axis=1) if isinstance(rows, np.ndarray) else rows[:, features]
+    narrow = MemoryPoints.from_rows(narrow_rows, weights, narrow_metric, n_clusters)
+    effort = plan_narrow_effort(effort, training.points.source, narrow.source, n_clusters)
+    centers, estimates = _search_all_features(
+        TrainingSet(narrow, None, n_clusters, seed), init, n_clusters, effort, seed
     )
-    seconds = [estimate_pass_seconds(each.source, narrow.row_count, n_clusters) for each in (training.points, narrow)]
-    effort = effort._replace(
-        search_rows=narrow.row_count,
-        breathing_passes=int(2.5 * effort.breathing_passes * seconds[0] / seconds[1]),
-        batch_count=0,
+    anchors, whole = (
+        training.points.build_unit_centers(n_clusters),
+        MemoryPoints.from_rows(rows, weights, metric, 1).blocks[0].whole,
     )
-    centers, estimates = search_centers(TrainingSet(narrow, None, n_clusters, seed), init, n_clusters, effort, seed)
-    values = np.tile(np.average(rows.rows[::8], axis=0, weights=rows.weights[::8]), (n_clusters, 1))
-    values[:, features] = centers.values
-    return Centers(values, metric), estimates
+    statistics = whole.assign_children(narrow.assign(centers)[0], anchors, 1, with_totals=True).statistics
+    return anchors.move_to(statistics.compute_update(anchors).values), estimates
 
 
-def search_centers(
+def _search_all_features(
     training: TrainingSet, start: str | Centers, n_clusters: int, effort: Effort, seed: int
 ) -> tuple[Centers, tuple[float, ...]]:
-    """Return centers near a good minimum, from a seeding method or earlier centers, and the estimated inertias."""
     points = training.get_points(effort.search_rows)
-    if isinstance(start, str) and effort.breathing_passes and len(features := find_dominant_features(points)):
-        start, estimates = _search_features(training, features, start, n_clusters, effort, seed)
-        if points.compute_statistics(start).inertia <= (1 + _MAX_MINOR_COST) * estimates[-1]:
-            return start, estimates
     if isinstance(start, str):
         count = n_clusters if effort.breathing_passes else max(n_clusters // _GROWTH_RATIO, min(n_clusters, 32))
         start = seed_centers(training, start, count, effort, seed)
@@ -89,6 +89,24 @@ def search_centers(
         if probe.compute_statistics(annealed).inertia < 1.05 * probe.compute_statistics(centers).inertia:
             centers = annealed
     return centers, estimates
+
+
+def search_centers(
+    training: TrainingSet, start: str | Centers, n_clusters: int, effort: Effort, seed: int
+) -> tuple[Centers, tuple[float, ...]]:
+    """Return centers near a good minimum, from a seeding method or earlier centers, and the estimated inertias."""
+    points, is_sparse = training.get_points(effort.search_rows), training.points.source.is_sparse
+    if (
+        isinstance(start, str)
+        and (is_sparse or effort.breathing_passes)
+        and len(features := find_dominant_features(points, n_clusters))
+    ):
+        start, estimates = _search_features(training, features, start, n_clusters, effort, seed)
+        if is_sparse:  # The estimates leave out the cost of the rare features.
+            return start, ()
+        if points.compute_statistics(start).inertia <= (1 + _MAX_MINOR_COST) * estimates[-1]:
+            return start, estimates
+    return _search_all_features(training, start, n_clusters, effort, seed)
 
 
 def refine_centers(

@@ -35,6 +35,7 @@ class Effort(NamedTuple):
     batch_rows: int
     batch_count: int
     hartigan_sweeps: int
+    seconds: float  # the budget of the search
     is_small: bool  # whether to aim for a fixed point, at which the centers are exactly the cluster means
 
 
@@ -83,7 +84,8 @@ def plan_effort(source: Source, n_clusters: int, tol: float) -> Effort:
     # Small inputs get what remains of the time of a plain implementation; large ones get a share of one pass.
     fixed_seconds = (12 if sample_rows == row_count else 5) * pass_seconds
     remaining_seconds = _IMPERCEPTIBLE_SECONDS + _estimate_plain_seconds(source, n_clusters) - fixed_seconds
-    budget = max(min(remaining_seconds, 0.06 + 0.5 * pass_seconds), 0)
+    # Plain implementations take far longer per sparse pass, and sparse rows make poor initial centers.
+    budget = max(min(remaining_seconds, 0.06 + (6 if source.is_sparse else 0.5) * pass_seconds), 0)
 
     search_rows = min(max(_SEARCH_ROWS_PER_CENTER * n_clusters, _MIN_SEARCH_ROWS), sample_rows)
     affordable_rows = int(max(1.8 * budget, 0.1) / _MIN_BREATHING_PASSES / row_seconds)
@@ -94,7 +96,7 @@ def plan_effort(source: Source, n_clusters: int, tol: float) -> Effort:
     breathing_passes = min(max(pass_count, 1), _MAX_BREATHING_PASSES) if has_trials else 0
 
     batch_rows, batch_count = max(_MIN_BATCH_ROWS_PER_CENTER * n_clusters, int(_MIN_BATCH_SECONDS / row_seconds)), 0
-    if batch_rows <= min(_MAX_BATCH_ROWS_PER_CENTER * n_clusters, sample_rows / 4):
+    if batch_rows <= min(_MAX_BATCH_ROWS_PER_CENTER * n_clusters, sample_rows / 4) and not source.is_sparse:
         affordable_count = (0.17 + 0.75 * pass_seconds) / estimate_pass_seconds(source, batch_rows, n_clusters)
         batch_count = int(min(affordable_count, _MAX_BATCH_COUNT, 6 * sample_rows / batch_rows))
 
@@ -102,4 +104,15 @@ def plan_effort(source: Source, n_clusters: int, tol: float) -> Effort:
     has_small_clusters = row_count == sample_rows and row_count <= 128 * n_clusters and not source.is_sparse
     hartigan_sweeps = min(int(0.3 * budget / (5 * row_count * row_seconds)), 8) if has_small_clusters else 0
     is_small = row_count == sample_rows and pass_seconds < 1e-3
-    return Effort(sample_rows, search_rows, breathing_passes, batch_rows, batch_count, hartigan_sweeps, is_small)
+    return Effort(
+        sample_rows, search_rows, breathing_passes, batch_rows, batch_count, hartigan_sweeps, budget, is_small
+    )
+
+
+def plan_narrow_effort(effort: Effort, source: Source, narrow: Source, n_clusters: int) -> Effort:
+    """Return the effort for a search on `narrow`, which has the search rows of `source` but fewer features."""
+    # Dense data of few effective dimensions converge slowly in any implementation, and have many close minima.
+    seconds = effort.seconds * (1 if source.is_sparse else 2.5)
+    pass_count = int(seconds / estimate_pass_seconds(narrow, narrow.row_count, n_clusters))
+    pass_count = min(max(pass_count, 1), _MAX_BREATHING_PASSES)
+    return effort._replace(search_rows=narrow.row_count, breathing_passes=pass_count, batch_count=0)

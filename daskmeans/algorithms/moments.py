@@ -63,16 +63,23 @@ def estimate_variances(source: Source) -> np.ndarray:
         return compute_variances(MemoryPoints.from_rows(read_pilot_rows(points, 0).rows, None, points.metric, 1))
 
 
-def find_dominant_features(points: MemoryPoints) -> np.ndarray:
-    """Return the features that hold all but 0.1% of the variance if they are few, as in unscaled tables, or none."""
-    if (
-        not 16 <= points.feature_count <= 256
-        or points.row_count < 2048
-        or points.source.is_sparse
-        or points.metric.name != "euclidean"
-    ):
+def find_dominant_features(points: MemoryPoints, n_clusters: int) -> np.ndarray:
+    """Return the features on which a search is much cheaper and nearly as good, or none.
+
+    For dense rows these hold all but 0.1% of the variance, as a few columns of an unscaled table do. For sparse rows
+    they are the features of highest variance, as many as make the dense centers cost no more than the rows.
+    """
+    count, source = 0, points.source
+    if source.is_sparse:
+        count = max(int(source.row_count * source.row_bytes / 8 / max(n_clusters, 32)), 16 * n_clusters, 1024)
+        is_worthwhile = 3 * count <= points.feature_count
+    else:
+        is_worthwhile = (
+            16 <= points.feature_count <= 256 and points.row_count >= 2048 and points.metric.name == "euclidean"
+        )
+    if not is_worthwhile:
         return np.empty(0, np.int64)
     variances = compute_variances(points) * (1 if points.metric.scale is None else points.metric.scale**2)
     order = np.argsort(-variances, kind="stable")
-    count = -(-(np.searchsorted(variances[order].cumsum(), 0.999 * variances.sum()) + 1) // 4) * 4  # a whole vector
-    return np.sort(order[: count if 3 * count <= points.feature_count else 0])
+    count = count or -(-int(np.searchsorted(variances[order].cumsum(), 0.999 * variances.sum()) + 1) // 4) * 4
+    return np.sort(order[: count if 3 * count <= points.feature_count and variances.any() else 0])

@@ -21,6 +21,7 @@ class TrainingSet:
     def __init__(self, points: MemoryPoints, sample: PrioritySample | None, n_clusters: int, seed: int) -> None:
         self.points, self.is_complete = points, sample is None
         self._sample, self._n_clusters, self._seed = sample, n_clusters, seed
+        self._latest: tuple[int, MemoryPoints] | None = None
         self._subsets: deque[PrioritySample] = deque(maxlen=4)  # A sweep over k requests many.
 
     def _is_whole(self, row_count: int) -> bool:
@@ -43,7 +44,9 @@ class TrainingSet:
         """Return about `row_count` rows. Without a sample, the first request for a subset must be the largest."""
         if self._is_whole(row_count):
             return self.points
-        return _hold_rows(self.get_rows(row_count), self.points, self._n_clusters)
+        if self._latest is None or self._latest[0] != row_count:
+            self._latest = row_count, _hold_rows(self.get_rows(row_count), self.points, self._n_clusters)
+        return self._latest[1]
 
 
 def _hold_rows(rows: RowSet, points: Points, n_clusters: int) -> MemoryPoints:

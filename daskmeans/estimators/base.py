@@ -126,15 +126,17 @@ class CenterModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         """Return ``cluster_centers_``, packed once for as long as they are unchanged."""
         if "cluster_centers_" not in vars(self):
             raise NotFittedError(f"This {type(self).__name__} instance is not fitted yet. Call 'fit' first.")
-        cached_key, centers = self._cache.get("centers", (None, None))
-        if (key := self._get_centers_key()) != cached_key:
-            centers = Centers(np.array(self.cluster_centers_, np.float64, order="C"), Metric(self.metric, self.scale_))
-            self._cache["centers"] = key, centers
+        values, scale = np.ascontiguousarray(self.cluster_centers_, np.float64), self.scale_
+        centers = self._cache.get("centers")
+        if not (
+            centers is not None
+            and centers.metric.name == self.metric
+            and _has_same_values(centers.values, values)
+            and _has_same_values(centers.metric.deviations, scale)
+        ):
+            metric = Metric(self.metric, None if scale is None else np.array(scale, np.float64))
+            centers = self._cache["centers"] = Centers(values.copy(), metric)
         return centers
-
-    def _get_centers_key(self) -> tuple:
-        values, scale = np.asarray(self.cluster_centers_, np.float64), self.scale_
-        return values.tobytes(), values.shape, self.metric, None if scale is None else scale.tobytes()
 
     def _open_source(self, X: Any) -> Source:
         source = open_source(X, feature_axis=self.feature_axis)
@@ -183,7 +185,7 @@ class CenterModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         self._reset_cache()
         self.labels_ = attach_coordinates(labels, source.coordinates)
         self.cluster_centers_: np.ndarray = centers.values.copy()
-        self.scale_: np.ndarray | None = points.metric.deviations
+        self.scale_: np.ndarray | None = None if (scale := points.metric.deviations) is None else scale.copy()
         self.cluster_sizes_, self.cluster_weights_ = statistics.sizes, statistics.weights.copy()
         self.inertia_, self.n_features_in_ = statistics.inertia, source.feature_count
         self.n_omitted_, self.n_partly_missing_ = statistics.omitted_count, statistics.partly_missing_count
@@ -197,6 +199,12 @@ class CenterModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
                 self.feature_names_in_ = np.array(source.feature_names, object)
         if self.n_omitted_:
             logger.warning("Omitted %d rows, of which %d are partly missing.", self.n_omitted_, self.n_partly_missing_)
+
+
+def _has_same_values(first: np.ndarray | None, second: np.ndarray | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return first.shape == second.shape and bool((first == second).all())
 
 
 def check_cluster_sizes(clustering: Clustering) -> None:

@@ -194,7 +194,7 @@ class KMeans(CallbackSupportMixin, CenterModel):
         for name, total in totals.items():
             setattr(self, name, total + getattr(self, name))
         if clustering.centers.order is None:  # Otherwise ``predict`` would compute bounds that it never uses.
-            self._cache["centers"] = self._get_centers_key(), clustering.centers
+            self._cache["centers"] = clustering.centers
 
     def _check_parameters(self) -> None:
         parameters.check_integer("n_clusters", self.n_clusters, 1)

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from daskmeans.kernels import simd
 from daskmeans.kernels.compilation import kernel
 from daskmeans.kernels.costs import SCALAR_COLUMN_COUNT, WEIGHT_COLUMN
 
@@ -15,18 +16,28 @@ _MAX_MOMENTUM_RATIO = 3.0  # of the momentum's length to the update's, so that a
 def compute_means(
     totals: np.ndarray, centers: np.ndarray, scale: np.ndarray, is_sparse: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return each cluster's mean, or its center if it has no weight, and its scaled squared shift times the weight."""
+    """Return each cluster's mean, or its center if it has no weight, and its scaled squared shift times the weight.
+
+    The matrices are in C order.
+    """
     means, gains = np.empty(centers.shape), np.empty(len(centers))
+    feature_count, ones = centers.shape[1], simd.splat(1.0, 8)
     for cluster in range(len(centers)):
-        weight, square = totals[cluster, WEIGHT_COLUMN - SCALAR_COLUMN_COUNT], 0.0
-        for feature in range(centers.shape[1]):
-            center, factor = centers[cluster, feature], scale[feature] if len(scale) else 1.0
-            mean = (
-                totals[cluster, feature] / (weight * factor) + (0.0 if is_sparse else center) if weight > 0 else center
-            )
-            means[cluster, feature] = mean
-            square += ((mean - center) * factor) ** 2
-        gains[cluster] = weight * square
+        weight, squares = totals[cluster, WEIGHT_COLUMN - SCALAR_COLUMN_COUNT], simd.splat(0.0, 8)
+        for feature in range(0, feature_count, 8):
+            index, count = cluster * feature_count + feature, min(feature_count - feature, 8)
+            mean = center = simd.load_partial(simd.get_pointer(centers), index, 8, count)
+            if weight > 0:
+                factors = simd.load_partial(simd.get_pointer(scale), feature, 8, count) if len(scale) else ones
+                sums = simd.load_partial(simd.get_pointer(totals), cluster * totals.shape[1] + feature, 8, count)
+                mean = sums / (simd.splat(weight, 8) * simd.select_less(simd.splat(0.0, 8), factors, factors, ones))
+                mean = mean if is_sparse else mean + center
+                squares += ((mean - center) * factors) * ((mean - center) * factors)
+            if count == 8:
+                simd.store(simd.get_pointer(means), index, mean)
+            for lane in range(count % 8):
+                means[cluster, feature + lane] = simd.get_lane(mean, lane)
+        gains[cluster] = weight * simd.sum_lanes(squares)
     return means, gains
 
 

@@ -14,6 +14,7 @@ from daskmeans.kernels.costs import (
     WEIGHT_COLUMN,
     compute_row_terms,
     finish_cost,
+    gather_four,
 )
 from daskmeans.kernels.rows import COSINE, KL, round_up
 from daskmeans.kernels.simd import Pointer
@@ -32,7 +33,7 @@ class SparseRows(NamedTuple):
 class SparseCenters(NamedTuple):
     metric: int
     scale: np.ndarray
-    table: np.ndarray  # (feature, center): the scaled centers, or their logarithms for KL; zero-padded
+    table: np.ndarray  # (feature, center): the scaled centers, or their logarithms for KL; padded to 8 centers
     biases: np.ndarray  # each center's squared norm, or its sum for KL
 
 
@@ -40,13 +41,28 @@ class SparseCenters(NamedTuple):
 def transpose_centers(values: np.ndarray, weights: np.ndarray, metric: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the `table`, which holds `weights`, and the `biases` of SparseCenters."""
     n_clusters, feature_count = values.shape
-    table, biases = np.zeros((feature_count, round_up(n_clusters, 8))), np.zeros(n_clusters)
-    for first in range(0, n_clusters, 8):
-        for feature in range(feature_count):
-            for center in range(first, min(first + 8, n_clusters)):
-                table[feature, center] = weights[center, feature]
-                biases[center] += values[center, feature] * (1.0 if metric == KL else values[center, feature])
-    return table, biases
+    table, biases = np.empty((feature_count, round_up(n_clusters, 8))), np.zeros(round_up(n_clusters, 8))
+    for start in range(0, feature_count, 256):  # This many rows of the table stay in the cache.
+        for first in range(0, table.shape[1], 4):
+            last = n_clusters - 1
+            centers = min(first, last), min(first + 1, last), min(first + 2, last), min(first + 3, last)
+            offsets = (
+                centers[0] * feature_count,
+                centers[1] * feature_count,
+                centers[2] * feature_count,
+                centers[3] * feature_count,
+            )
+            sums = simd.load(simd.get_pointer(biases), first, 4)
+            for feature in range(start, min(start + 256, feature_count)):
+                lanes = gather_four(simd.advance(simd.get_pointer(weights), feature), offsets)
+                simd.store(simd.get_pointer(table), feature * table.shape[1] + first, lanes)
+                sums += (
+                    gather_four(simd.advance(simd.get_pointer(values), feature), offsets)
+                    if metric == KL
+                    else lanes * lanes
+                )
+            simd.store(simd.get_pointer(biases), first, sums)
+    return table, biases[:n_clusters]
 
 
 class _Row(NamedTuple):

@@ -33,9 +33,9 @@ def choose_segment_rows(source: Source, n_clusters: int) -> int:
     # Few segments idle cores, and many cost overhead, so their number grows as the square root of the work.
     seconds = max(math.sqrt(source.row_count * row_seconds * _SEGMENT_OVERHEAD_SECONDS), _MIN_SEGMENT_SECONDS)
     row_count = min(seconds / row_seconds, _SEGMENT_BYTES / max(source.row_bytes, 16))
-    # Each segment clears and merges k * d sums, which must cost much less than assigning its rows.
-    merge_seconds = 3e-9 * n_clusters * source.feature_count
-    return math.ceil(max(row_count, 40 * merge_seconds / row_seconds))
+    # Each segment clears and merges k * d sums. That should cost far less than its rows, but not at the price of cores.
+    merge_rows = 3e-9 * n_clusters * source.feature_count / row_seconds
+    return math.ceil(max(row_count, min(40 * merge_rows, source.row_count / 8), min(6 * merge_rows, source.row_count / 2)))
 
 
 class Block(list[Segment]):

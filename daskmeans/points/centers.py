@@ -26,7 +26,7 @@ class Centers:
     """
 
     def __init__(self, values: np.ndarray, metric: Metric, order: np.ndarray | None = None, token: bytes = b"") -> None:
-        self.values, self.metric, self.order = values, metric, order
+        self.values, self.metric, self.order = np.ascontiguousarray(values), metric, order
         self.token = token or os.urandom(16)  # identifies these centers in every process
         self._packed: dict[Any, Any] = {}
         self._lock = threading.RLock()
