@@ -67,11 +67,11 @@ def find_dominant_features(points: MemoryPoints, n_clusters: int) -> np.ndarray:
     """Return the features on which a search is much cheaper and nearly as good, or none.
 
     For dense rows these hold all but 0.1% of the variance, as a few columns of an unscaled table do. For sparse rows
-    they are the features of highest variance, as many as make the dense centers cost no more than the rows.
+    they are the features of highest variance: the dense centers would otherwise cost more than the rows.
     """
     count, source = 0, points.source
     if source.is_sparse:
-        count = max(int(source.row_count * source.row_bytes / 8 / max(n_clusters, 32)), 16 * n_clusters, 1024)
+        count = max(32 * n_clusters, 2048)
         is_worthwhile = 3 * count <= points.feature_count
     else:
         is_worthwhile = (

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from daskmeans.algorithms.auto import search_centers
 from daskmeans.algorithms.effort import plan_effort
 from daskmeans.algorithms.fitting import Settings, run_restarts
 from daskmeans.algorithms.lloyd import Clustering, build_clustering, enable_bounds
 from daskmeans.algorithms.minibatch import update_online
+from daskmeans.algorithms.search import search_centers
 from daskmeans.algorithms.training import open_training_set
 from daskmeans.io.checkpoint import NO_CHECKPOINT
 from daskmeans.points.base import Points

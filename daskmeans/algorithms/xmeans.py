@@ -8,12 +8,12 @@ import math
 
 import numpy as np
 
-from daskmeans.algorithms.auto import refine_centers, search_centers, seed_centers
 from daskmeans.algorithms.effort import Effort, plan_effort
 from daskmeans.algorithms.evaluation import evaluate_centers
 from daskmeans.algorithms.growth import add_clusters, find_mean, remove_clusters, settle_centers
 from daskmeans.algorithms.lloyd import Clustering, run_lloyd
 from daskmeans.algorithms.scores import compute_bic, count_cluster_parameters
+from daskmeans.algorithms.search import refine_centers, search_centers, seed_centers
 from daskmeans.algorithms.training import TrainingSet, open_training_set
 from daskmeans.io.checkpoint import NO_CHECKPOINT
 from daskmeans.points.base import Points

@@ -135,16 +135,18 @@ class KMeans(CallbackSupportMixin, CenterModel):
         source = self._open_source(X)
         settings = self._resolve_settings(source)
         context = self._init_callback_context(max_subtasks=None)
-        context.call_on_fit_task_begin(estimator=self, X=X, y=y)
+        arguments = {"estimator": self, "X": X, "y": y}
+        arguments["metadata"] = None if sample_weight is None else {"sample_weight": sample_weight}
+        context.call_on_fit_task_begin(**arguments)
         with self._open_points(source, sample_weight, Metric(self.metric), settings.n_clusters) as points:
             checkpoint, seed = open_checkpoint(self, settings, points)
             if self.standardize:
                 standardize_points(points, checkpoint.enter("variance"))
-            observe = self._build_observer(context, X, y, source) if hasattr(self, "_skl_callbacks") else None
+            observe = self._build_observer(context, arguments, source) if hasattr(self, "_skl_callbacks") else None
             clustering = run_restarts(points, settings, seed, checkpoint.enter("fit"), observe)
             check_cluster_sizes(clustering)
             self._store_clustering(points, clustering)
-        context.call_on_fit_task_end(estimator=self, X=X, y=y, reconstruction_attributes={})
+        context.call_on_fit_task_end(**arguments, reconstruction_attributes={})
         return self
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -223,7 +225,7 @@ class KMeans(CallbackSupportMixin, CenterModel):
             n_init = self.n_init
         return Settings(int(self.n_clusters), init, self.algorithm, int(n_init), int(self.max_iter), float(self.tol))
 
-    def _build_observer(self, context: Any, X: Any, y: Any, source: Source) -> Observer:
+    def _build_observer(self, context: Any, arguments: dict[str, Any], source: Source) -> Observer:
         """Return the function that reports each pass over all rows to scikit-learn's callbacks."""
 
         def observe(clustering: Clustering) -> bool:
@@ -234,7 +236,7 @@ class KMeans(CallbackSupportMixin, CenterModel):
                 "n_features_in_": source.feature_count,
                 "_cache": {},
             }
-            iteration = context.subcontext(task_name="iteration").call_on_fit_task_begin(estimator=self, X=X, y=y)
-            return iteration.call_on_fit_task_end(estimator=self, X=X, y=y, reconstruction_attributes=attributes)
+            iteration = context.subcontext(task_name="iteration").call_on_fit_task_begin(**arguments)
+            return iteration.call_on_fit_task_end(**arguments, reconstruction_attributes=attributes)
 
         return observe

@@ -216,7 +216,7 @@ def _resolve_labels(
 def _store_bounds(
     work: Workspace, count: int, active_count: int, group_count: int, packed: Filter, labels: Pointer, bounds: Pointer
 ) -> None:
-    """Set the bound of each scored group to its nearest center other than the row's own."""
+    """Raise the bound of each scored group to its nearest center other than the row's own."""
     center_slots, center_groups = simd.get_pointer(packed.center_slots), simd.get_pointer(packed.center_groups)
     for position in range(active_count):
         row = work.active_rows[position]
@@ -232,7 +232,9 @@ def _store_bounds(
         for index in range(group * work.tile_rows, group * work.tile_rows + count, 8):
             keys = simd.load(work.lowest_keys, index, 8)
             squares = simd.reinterpret(simd.maximum(keys, zeros) & simd.splat(np.int32(~OFFSET_MASK), 8), np.float32)
-            simd.store(bounds, index, simd.select_less(keys, no_keys, simd.sqrt(squares), simd.load(bounds, index, 8)))
+            scored = simd.select_less(keys, no_keys, simd.reinterpret(simd.sqrt(squares), np.int32), zeros)
+            bits = simd.cast_pointer(bounds, np.int32)
+            simd.store(bits, index, simd.maximum(scored, simd.load(bits, index, 8)))
 
 
 def count_bounds(row_count: int, group_count: int) -> int:
@@ -256,7 +258,7 @@ def assign_rows(
 ) -> int:
     """Write each row's nearest center to `labels`, and return the count of invalid rows, whose label is -1.
 
-    `weights`, `costs`, `totals`, `bounds`, `drifts` and `gaps` may be empty; see ``finish_tile`` for the outputs. `bounds`
+    Every array but `labels` may be empty; see ``finish_tile`` for the outputs. `bounds`
     receives each row's distance to the other centers of each group. If `drifts` is given, `labels` and `bounds` hold
     the results for earlier centers in the same slots, whose length unit was this filter's divided by `unit_ratio`.
     """
@@ -331,58 +333,4 @@ def assign_rows(
             rows, values, start, count, work.costs, centers, weights, tile_labels, costs, totals
         )
     simd.keep_alive(doubles, words)
-    return invalid_count
-
-
-@kernel
-def assign_children(
-    rows: DenseRows,
-    weights: np.ndarray,
-    centers: ExactCenters,
-    child_count: int,
-    labels: np.ndarray,
-    costs: np.ndarray,
-    totals: np.ndarray,
-) -> int:
-    """Replace each label p by the nearest of the centers ``p * child_count`` to ``(p + 1) * child_count - 1``."""
-    width = centers.values.shape[1]
-    tile_rows = choose_tile_rows(rows.row_count, width, 1)
-    buffer = np.zeros(tile_rows * (width + 2))
-    values, invalid_count = simd.get_pointer(buffer), 0
-    row_terms, tile_costs = simd.advance(values, tile_rows * width), simd.advance(values, tile_rows * (width + 1))
-    for start in range(0, rows.row_count, tile_rows):
-        count, tile_labels = min(tile_rows, rows.row_count - start), simd.advance(simd.get_pointer(labels), start)
-        load_tile(rows, start, count, centers.metric, centers.scale, values)
-        if centers.metric == KL:
-            compute_row_terms(values, count, width, row_terms)
-        for row in range(0, count, 4):
-            last = count - 1
-            a, b, c, d = (
-                tile_labels[row],
-                tile_labels[min(row + 1, last)],
-                tile_labels[min(row + 2, last)],
-                tile_labels[min(row + 3, last)],
-            )
-            a, b, c, d = (
-                max(a, 0) * child_count,
-                max(b, 0) * child_count,
-                max(c, 0) * child_count,
-                max(d, 0) * child_count,
-            )
-            best_labels = first_labels = simd.build_vector(a, b, c, d)
-            best_costs, quad = simd.splat(math.inf, 4), (row, row + 1, row + 2, row + 3)
-            for child in range(child_count):
-                children = a + child, b + child, c + child, d + child
-                child_costs = compute_four_costs(values, row_terms, quad, centers, children)
-                best_labels = simd.select_less(
-                    child_costs, best_costs, first_labels + simd.splat(child, 4), best_labels
-                )
-                best_costs = simd.select_less(child_costs, best_costs, child_costs, best_costs)
-            simd.store(tile_costs, row, best_costs)
-            for lane in range(min(4, count - row)):
-                tile_labels[row + lane] = simd.get_lane(best_labels, lane)
-        invalid_count += finish_tile(
-            rows, values, start, count, tile_costs, centers, weights, tile_labels, costs, totals
-        )
-    simd.keep_alive(buffer)
     return invalid_count

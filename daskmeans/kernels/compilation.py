@@ -11,18 +11,14 @@ from numba import njit
 # Numba invalidates a cached function only when its own file changes, but kernels inline code from other files.
 _SOURCE_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()
 
-_INTERNAL_OPTIONS: dict[str, Any] = {
-    "error_model": "numpy",
-    "no_cpython_wrapper": True,
-    "no_cfunc_wrapper": True,
-    "_nrt": False,
-}
+_ENTRY_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_INTERNAL_OPTIONS: dict[str, Any] = _ENTRY_OPTIONS | {"nogil": False, "no_cpython_wrapper": True, "_nrt": False}
 
 
 def kernel[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile an entry point. It releases the GIL, and is cached on disk where a directory is writable."""
     function.__qualname__ += f"_{_SOURCE_DIGEST[:8]}"
-    dispatcher: Any = njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    dispatcher: Any = njit(**_ENTRY_OPTIONS)(function)
     with contextlib.suppress(RuntimeError):
         dispatcher.enable_caching()
     return dispatcher

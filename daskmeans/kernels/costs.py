@@ -172,9 +172,10 @@ def finish_tile(
     row_weights, invalid_count, whole = simd.get_pointer(weights), 0, width // 16 * 16
     for row in range(count):
         is_valid = abs(tile_costs[row]) < math.inf
-        labels[row] = labels[row] if is_valid else -1
         tile_costs[row] = finish_cost(tile_costs[row], centers.metric) if is_valid else math.nan
         invalid_count += not is_valid
+    for row in range(count if invalid_count else 0):  # Conditional vector stores are slow on AMD, so they are rare.
+        labels[row] = -1 if math.isnan(tile_costs[row]) else labels[row]
     for row in range(count if len(costs) else 0):
         simd.get_pointer(costs)[start + row] = tile_costs[row]
     for row in range(count if len(totals) else 0):

@@ -17,7 +17,8 @@ from numba.core.codegen import get_host_cpu_features
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
-_FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+_CONFIGURED_FEATURES = vars(config)["CPU_FEATURES"]
+_FEATURES = (get_host_cpu_features() if _CONFIGURED_FEATURES is None else _CONFIGURED_FEATURES).split(",")
 
 # float32 lanes of the filter's vectors. The override lets the tests run the AVX-512 layout on any CPU.
 LANES = int(os.environ.get("DASKMEANS_LANES", 16 if "+avx512bw" in _FEATURES else 8))
@@ -237,7 +238,7 @@ def split_halves(vector: Any) -> Any:
 @_define
 def join_halves(low: Any, _high: Any) -> Any:
     result_type = VectorType(low.dtype, 2 * low.lanes)
-    return result_type, lambda builder, result, *halves: _shuffle(builder, *halves, range(result.count))
+    return result_type, lambda builder, result, left, right: _shuffle(builder, left, right, range(result.count))
 
 
 @_define
@@ -255,7 +256,7 @@ def deinterleave(first: Any, _second: Any) -> Any:
 
 @_define
 def convert(vector: Any, dtype: Any) -> Any:
-    """Convert each lane's value to a floating-point `dtype`. uint16 lanes hold float16 bits."""
+    """Convert each lane to a floating-point or a narrower integer `dtype`. uint16 lanes hold float16 bits."""
     source, target = vector.dtype, dtype.instance_type
 
     def emit(builder: Any, result: Any, value: Any, _: Any) -> Any:
@@ -267,6 +268,8 @@ def convert(vector: Any, dtype: Any) -> Any:
                 ir.VectorType(ir.FloatType(), result.count),
             )
             return builder.fpext(single, result)
+        if isinstance(target, types.Integer):
+            return builder.trunc(value, result)
         if not _is_float(vector):
             return (builder.sitofp if source.signed else builder.uitofp)(value, result)
         return (builder.fpext if target.bitwidth > source.bitwidth else builder.fptrunc)(value, result)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from daskmeans.points.centers import Centers
 from daskmeans.points.metric import Metric
 from daskmeans.points.segment import Segment, take_rows
 from daskmeans.points.statistics import Statistics
+
+if TYPE_CHECKING:
+    from daskmeans.points.local import MemoryPoints
 
 NO_ROWS_MESSAGE = "X has no row to cluster: every row is omitted or has a sample_weight of zero."
 
@@ -150,7 +153,7 @@ class Points(ABC):
         """Reduce all blocks or, by block index, at least the `regions`."""
 
     @abstractmethod
-    def gather(self) -> Points:
+    def gather(self) -> MemoryPoints:
         """Return the same blocks in this process's memory."""
 
     def map_reduce[Result](self, reduction: Reduction[Result]) -> Result:

@@ -35,7 +35,9 @@ def choose_segment_rows(source: Source, n_clusters: int) -> int:
     row_count = min(seconds / row_seconds, _SEGMENT_BYTES / max(source.row_bytes, 16))
     # Each segment clears and merges k * d sums. That should cost far less than its rows, but not at the price of cores.
     merge_rows = 3e-9 * n_clusters * source.feature_count / row_seconds
-    return math.ceil(max(row_count, min(40 * merge_rows, source.row_count / 8), min(6 * merge_rows, source.row_count / 2)))
+    return math.ceil(
+        max(row_count, min(40 * merge_rows, source.row_count / 8), min(6 * merge_rows, source.row_count / 2))
+    )
 
 
 class Block(list[Segment]):

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from daskmeans.io.source import Region, Rows
-from daskmeans.kernels.assignment import assign_children, assign_rows, count_bounds
+from daskmeans.kernels.assignment import assign_rows, count_bounds
 from daskmeans.kernels.costs import SCALAR_COLUMN_COUNT
+from daskmeans.kernels.exhaustive import assign_children, is_exhaustive_faster
 from daskmeans.kernels.pairwise import compute_all_costs
 from daskmeans.kernels.rows import describe_rows, make_loadable
 from daskmeans.kernels.sparse import SparseRows, assign_sparse_rows, compute_all_sparse_costs
@@ -18,7 +19,7 @@ from daskmeans.points.validation import check_invalid_rows
 _NO_BOUNDS, _NO_ROWS = np.empty(0, np.float32), np.empty(0, np.int64)
 _NO_GAPS = np.empty((0, 0), np.float32)
 _MIN_GAP_ROWS_PER_CENTER = 16
-_MAX_UNFILTERED_CENTERS = 4  # Exact costs to so few take less time than the filter's narrowest panel.
+_MIN_SERIES_CENTERS, _MIN_SERIES_ROWS = 28, 65_536
 # Below this k * d, scoring every center costs less than keeping bounds.
 _MIN_BOUNDED_SIZE = 48
 
@@ -158,7 +159,7 @@ class Segment:
         if memo is not None and memo.centers.token == centers.token:
             assignment = self.assign_children(memo.labels, centers, 1, with_costs=with_costs, with_totals=with_totals)
             bounds = memo.bounds
-        elif self.is_sparse or len(centers) <= _MAX_UNFILTERED_CENTERS:
+        elif self.is_sparse or self._is_exhaustive_faster(centers, memo):
             labels, bounds = np.zeros(len(self), np.int32), _NO_BOUNDS
             assignment = self.assign_children(
                 labels, centers, 0 if self.is_sparse else len(centers), with_costs=with_costs, with_totals=with_totals
@@ -199,6 +200,13 @@ class Segment:
             compute_all_costs(describe_rows(values), exact, panels, takes_root, output.ctypes.data, output.itemsize)
         if not np.isfinite(output[:, 0]).all():
             self.assign_children(np.zeros(len(self), np.int32), centers, 1)  # raises unless the rows may be omitted
+
+    def _is_exhaustive_faster(self, centers: Centers, memo: _Memo | None) -> bool:
+        # Bounds repay their first pass only in a series, which shows at its second pass.
+        is_series = memo is not None and centers.order is not None and _is_same_order(memo.centers.order, centers.order)
+        if is_series and len(centers) >= _MIN_SERIES_CENTERS and len(self) > _MIN_SERIES_ROWS:
+            return False
+        return is_exhaustive_faster(len(centers), self.rows.shape[1], centers.get_exact().metric)
 
     def _allocate(self, centers: Centers, with_costs: bool, with_totals: bool) -> tuple[np.ndarray, np.ndarray]:
         width = -(-self.rows.shape[1] // 4) * 4 + SCALAR_COLUMN_COUNT

@@ -117,3 +117,23 @@ def test_public_data_match_ten_restarts(data_directory, name, n_clusters):
     X = np.load(data_directory / f"{name}.npz")["X"]
     expected = sklearn.cluster.KMeans(n_clusters, n_init=10, random_state=0).fit(X).inertia_
     assert np.median([KMeans(n_clusters, random_state=seed).fit(X).inertia_ for seed in range(5)]) <= 1.001 * expected
+
+
+def test_wide_sparse_rows_are_searched_on_frequent_features():
+    rng = np.random.default_rng(0)
+    topics = rng.integers(12, size=6000)
+    columns = np.hstack(
+        [100 * topics[:, None] + rng.integers(100, size=(6000, 25)), rng.integers(20_000, size=(6000, 10))]
+    )
+    X = sp.csr_array((np.ones(columns.size), (np.repeat(np.arange(6000), 35), columns.ravel())), (6000, 20_000))
+    for metric in ("euclidean", "cosine", "kl"):
+        labels = KMeans(12, metric=metric, random_state=0).fit(X).labels_
+        assert len(set(zip(labels, topics, strict=True))) == len(set(labels)) == 12
+
+
+@pytest.mark.parametrize("has_structure_in_minor_features", [False, True])
+def test_dominant_features_do_not_hide_structure(has_structure_in_minor_features):
+    X, _ = make_blobs(5000, 40, 8, spread=3 * has_structure_in_minor_features)
+    X[:, 0] = 1e4 * (np.arange(5000) % 2) if has_structure_in_minor_features else 1e3 * np.linspace(0, 16, 5000)
+    expected = sklearn.cluster.KMeans(16, n_init=10, random_state=0).fit(X).inertia_
+    assert KMeans(16, random_state=0).fit(X).inertia_ <= 1.001 * expected

@@ -209,3 +209,14 @@ def test_corrupt_model_files(tmp_path, damage, message):
     damage(path)
     with pytest.raises(ValueError, match=message):
         KMeans.load(path)
+
+
+def test_callbacks_receive_the_weights():
+    from sklearn.callback import ScoringMonitor
+
+    def score(estimator, X, y=None, sample_weight=None):
+        return estimator.score(X, sample_weight=sample_weight)
+
+    monitor = ScoringMonitor(scoring_train={"score": score})
+    model = KMeans(4, random_state=0).set_callbacks(monitor).fit(X, sample_weight=np.arange(300.0))
+    assert monitor.get_logs().train_scores[-1]["score"] == pytest.approx(-model.inertia_)

@@ -16,7 +16,7 @@ from daskmeans.kernels.simd import MULTIPLIES_INT16_PAIRS
 from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
 from daskmeans.points.metric import Metric
-from tests.oracles import compute_costs
+from tests.oracles import compute_costs, make_blobs
 
 DISTRIBUTIONS = {
     "normal": lambda rng, shape: rng.normal(size=shape),
@@ -29,7 +29,9 @@ DISTRIBUTIONS = {
     "mixed scales": lambda rng, shape: rng.normal(size=shape) * 10.0 ** rng.integers(-40, 40, size=(shape[0], 1)),
 }
 SHAPES = st.tuples(
-    st.integers(1, 700), st.sampled_from([1, 2, 3, 4, 7, 16, 17, 35, 64, 130]), st.sampled_from([1, 2, 15, 17, 50, 300])
+    st.integers(1, 700),
+    st.sampled_from([1, 2, 3, 4, 7, 16, 17, 35, 64, 130]),
+    st.sampled_from([1, 2, 5, 15, 17, 50, 300]),
 )
 
 
@@ -128,3 +130,13 @@ def test_results_are_identical_on_other_vector_widths_and_thread_counts(tmp_path
     assert len(native.splitlines()) == 3
     assert wide == native
     assert generic == native
+
+
+@pytest.mark.parametrize("feature_count", [3, 20, 70])
+def test_bounds_and_gaps_stay_exact_over_lloyd_iterations(feature_count):
+    X = make_blobs(70_000 if feature_count == 3 else 8000, feature_count, 20, spread=2)[0]
+    points = MemoryPoints.from_rows(X, None, Metric(), 1)
+    centers = enable_bounds(points, points.build_centers(X[: 30 if feature_count == 3 else 100]))
+    for _ in range(8):
+        assert_nearest(points, X, centers)
+        centers = centers.move_to(points.compute_statistics(centers).compute_update(centers).values)

@@ -1,0 +1,130 @@
+"""The search for good centers on a training set: seeding, swaps, annealing and refinement."""
+
+import numpy as np
+
+from daskmeans.algorithms.effort import (
+    REFINEMENT_ROWS_PER_CENTER,
+    Effort,
+    estimate_pass_seconds,
+    plan_narrow_effort,
+)
+from daskmeans.algorithms.greedy import seed_greedily
+from daskmeans.algorithms.hartigan import run_transfers
+from daskmeans.algorithms.lloyd import Clustering, run_lloyd
+from daskmeans.algorithms.minibatch import anneal_centers
+from daskmeans.algorithms.moments import find_dominant_features
+from daskmeans.algorithms.seeding import choose_initial_centers
+from daskmeans.algorithms.swaps import search_by_breathing, search_by_growth
+from daskmeans.algorithms.training import TrainingSet
+from daskmeans.points.centers import Centers
+from daskmeans.points.local import MemoryPoints
+from daskmeans.points.metric import Metric
+
+_SEEDING_ROWS_PER_CENTER = 16
+_SEEDING_TRIAL_COUNT = 3  # The search repairs what more trials would avoid.
+_GROWTH_RATIO = 16  # of n_clusters to the seeded centers
+_MIN_GROWTH_ROWS_PER_CENTER = 4  # With fewer, too few clusters can be split in a round.
+_PROBE_ROWS_PER_CENTER = 8
+_MAX_MINOR_COST = 0.2  # of the inertia; features that add more may change the best partition
+_MAX_REFINEMENT_ITERATIONS = 100
+_FIXED_POINT_SECONDS, _SLOW_CONVERGENCE_SECONDS = 0.003, 0.3  # nominal
+
+
+def seed_centers(training: TrainingSet, init: str, n_clusters: int, effort: Effort, seed: int) -> Centers:
+    if init.startswith("random"):
+        return choose_initial_centers(training.get_points(effort.search_rows), init, n_clusters, seed)
+    # The priority sample is the oversampling step of k-means||, so only the reduction by k-means++ remains.
+    row_count = effort.search_rows if init == "k-means++" else max(_SEEDING_ROWS_PER_CENTER * n_clusters, 1024)
+    return seed_greedily(training.get_rows(row_count), training.points.metric, n_clusters, seed, _SEEDING_TRIAL_COUNT)
+
+
+def _search_features(
+    training: TrainingSet, features: np.ndarray, init: str, n_clusters: int, effort: Effort, seed: int
+) -> tuple[Centers, tuple[float, ...]]:
+    """Search on a few `features` alone, where passes are cheaper, and return the whole means of the clusters."""
+    (_, rows, weights), metric = training.get_rows(effort.search_rows), training.points.metric
+    narrow_metric = Metric(metric.name, None if metric.deviations is None else metric.deviations[features])
+    narrow_rows = rows.take(features, axis=1) if isinstance(rows, np.ndarray) else rows[:, features]
+    narrow = MemoryPoints.from_rows(narrow_rows, weights, narrow_metric, n_clusters)
+    effort = plan_narrow_effort(effort, training.points.source, narrow.source, n_clusters)
+    centers, estimates = _search_all_features(
+        TrainingSet(narrow, None, n_clusters, seed), init, n_clusters, effort, seed
+    )
+    anchors, whole = (
+        training.points.build_unit_centers(n_clusters),
+        MemoryPoints.from_rows(rows, weights, metric, 1).blocks[0].whole,
+    )
+    statistics = whole.assign_children(narrow.assign(centers)[0], anchors, 1, with_totals=True).statistics
+    return anchors.move_to(statistics.compute_update(anchors).values), estimates
+
+
+def _search_all_features(
+    training: TrainingSet, start: str | Centers, n_clusters: int, effort: Effort, seed: int
+) -> tuple[Centers, tuple[float, ...]]:
+    points = training.get_points(effort.search_rows)
+    if isinstance(start, str):
+        is_seeded_whole = effort.breathing_passes or points.row_count < _MIN_GROWTH_ROWS_PER_CENTER * n_clusters
+        count = n_clusters if is_seeded_whole else max(n_clusters // _GROWTH_RATIO, min(n_clusters, 32))
+        start = seed_centers(training, start, count, effort, seed)
+    if effort.breathing_passes:
+        best = search_by_breathing(points, start, effort.breathing_passes, seed)
+        centers, estimates = best.get_updated_centers(), best.estimates
+    else:
+        centers, estimates = search_by_growth(points, start, n_clusters, seed)
+    if effort.batch_count:
+        centers = Centers(centers.values, centers.metric)  # Bounds do not pay on batches.
+        part = training.get_points(REFINEMENT_ROWS_PER_CENTER * n_clusters)
+        annealed, probe = (
+            anneal_centers(part, centers, effort.batch_rows, effort.batch_count),
+            training.get_points(_PROBE_ROWS_PER_CENTER * n_clusters),
+        )
+        # Batches can do harm where a few heavy rows dominate. The margin allows for the probe's bias.
+        if probe.compute_statistics(annealed).inertia < 1.05 * probe.compute_statistics(centers).inertia:
+            centers = annealed
+    return centers, estimates
+
+
+def search_centers(
+    training: TrainingSet, start: str | Centers, n_clusters: int, effort: Effort, seed: int
+) -> tuple[Centers, tuple[float, ...]]:
+    """Return centers near a good minimum, from a seeding method or earlier centers, and the estimated inertias."""
+    points, is_sparse = training.get_points(effort.search_rows), training.points.source.is_sparse
+    if (
+        isinstance(start, str)
+        and (is_sparse or effort.breathing_passes)
+        and len(features := find_dominant_features(points, n_clusters))
+    ):
+        start, estimates = _search_features(training, features, start, n_clusters, effort, seed)
+        if is_sparse:  # The estimates leave out the cost of the rare features.
+            return start, ()
+        if points.compute_statistics(start).inertia <= (1 + _MAX_MINOR_COST) * estimates[-1]:
+            return start, estimates
+    return _search_all_features(training, start, n_clusters, effort, seed)
+
+
+def refine_centers(
+    training: TrainingSet, centers: Centers, effort: Effort, tol: float
+) -> tuple[Centers, tuple[float, ...]]:
+    """Converge on the training set, and return the centers for the first pass over all rows, and the inertias."""
+    points = training.points
+    estimates: tuple[float, ...] = ()
+    if training.is_complete:
+        if effort.hartigan_sweeps and points.metric.name == "euclidean":
+            centers = run_transfers(points, centers, points.compute_statistics(centers), effort.hartigan_sweeps)
+
+        def has_converged(clustering: Clustering) -> bool:
+            """Exceed `tol` while passes are cheap: slow convergence hides gains of many times the next one."""
+            seconds = len(clustering.history) * estimate_pass_seconds(points.source, points.row_count, len(centers))
+            if effort.is_small and (seconds < _FIXED_POINT_SECONDS or len(clustering.history) < 4):
+                return False
+            is_slow = len(clustering.history) > 8 and centers.values.size > 64 and seconds < _SLOW_CONVERGENCE_SECONDS
+            return clustering.gain <= (tol / 10 if is_slow else tol) * clustering.inertia
+
+        clustering = run_lloyd(points, centers, _MAX_REFINEMENT_ITERATIONS, 0, observe=has_converged, has_momentum=True)
+        return clustering.centers, tuple(inertia for inertia, _ in clustering.history[:-1])
+    for part in dict.fromkeys([training.get_points(REFINEMENT_ROWS_PER_CENTER * len(centers)), points]):
+        # Converging beyond a fraction of the sampling error gains nothing.
+        tolerance = max(0.2 * tol, (0.5 if effort.batch_count else 0.05) * len(centers) / part.row_count, 1e-5)
+        clustering = run_lloyd(part, centers, _MAX_REFINEMENT_ITERATIONS, tolerance, has_momentum=True)
+        centers, estimates = clustering.get_updated_centers(), (*estimates, clustering.updated_inertia)
+    return centers, estimates
