@@ -21,7 +21,7 @@ _SEARCH_ROWS_PER_CENTER = 300  # enough to rank local minima that differ by abou
 _MIN_BREATHING_ROWS_PER_CENTER = 64
 _MIN_BREATHING_PASSES, _MAX_BREATHING_PASSES = 24, 160
 _MIN_SEARCH_ROWS = 4096
-_IMPERCEPTIBLE_SECONDS = 0.0065
+_IMPERCEPTIBLE_SECONDS = 0.008
 
 _MIN_BATCH_ROWS_PER_CENTER, _MAX_BATCH_ROWS_PER_CENTER = 12, 64  # Larger batches have too little noise.
 _MIN_BATCH_SECONDS = 5e-3
@@ -60,7 +60,7 @@ def _estimate_plain_seconds(source: Source, n_clusters: int) -> float:
     """Return the time of greedy k-means++ and eight Lloyd iterations that are built on BLAS."""
     values = source.row_bytes / 8 if source.is_sparse else source.row_bytes / 4
     pair_seconds = (10 + math.log(n_clusters)) * (1e-9 + (2e-10 if source.is_sparse else 2e-11) * values)
-    return 1e-3 + 4e-5 * n_clusters + source.row_count * (2e-8 + 8e-9 * values + n_clusters * pair_seconds)
+    return 1e-3 + 4e-5 * n_clusters + source.row_count * (1e-7 + 8e-9 * values + n_clusters * pair_seconds)
 
 
 def _choose_sample_rows(source: Source, n_clusters: int, tol: float) -> int:

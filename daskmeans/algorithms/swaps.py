@@ -58,7 +58,7 @@ def search_by_breathing(points: MemoryPoints, centers: Centers, pass_count: int,
     estimates, spent, failure_count = [best.updated_inertia], float(len(best.history)), 0
     max_count = min(max(n_clusters // 6, 4), max(n_clusters // 2, 1))
     # Trials cost little on few rows. On many, repeated failures are good evidence of a minimum.
-    max_failures = 4 if points.row_count > 8192 else 12
+    max_failures = 4 if points.row_count > 8192 else 20
 
     def is_hopeless(trial: Clustering) -> bool:
         return len(trial.history) > 1 and trial.updated_inertia - best.updated_inertia > _HOPELESS_GAINS * trial.gain
@@ -82,9 +82,11 @@ def search_by_breathing(points: MemoryPoints, centers: Centers, pass_count: int,
         count = generator.integers(1, max_count + 1) if failure_count else max_count
         ranks = splits.gains * generator.lognormal(0, 0.3 * min(failure_count, 3), n_clusters)
         chosen = np.argsort(-ranks, kind="stable")[: min(count, np.count_nonzero(ranks > 0))]
-        grown = run_lloyd(points, split_centers(best.get_updated_centers(), splits, chosen), 1, _TRIAL_TOLERANCE)
+        is_forced = failure_count % 2 == 1
+        centers = split_centers(best.get_updated_centers(), splits, chosen)
+        grown = run_lloyd(points, centers, 0 if is_forced else 1, _TRIAL_TOLERANCE)
         factors = generator.lognormal(0, 0.1 * min(failure_count, 3), len(grown.centers))
-        if failure_count % 2 and len(chosen):  # The cheapest merges often undo the splits, so protect the first.
+        if is_forced and len(chosen):  # The cheapest merges often undo the splits, so protect the first.
             factors[[chosen[0], n_clusters]] *= 100
         centers = merge_cheapest(grown.get_updated_centers(), grown.statistics.weights, n_clusters, factors)
         trial = run_lloyd(

@@ -15,7 +15,7 @@ from daskmeans.points.base import Points
 from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
 
-# Each candidate inherits the search of the next larger one, so they share this many times one fit's trials.
+# Each candidate inherits the search of the next larger one, so on large data they share this many times one fit's trials.
 _BREATHING_BUDGET = 12
 
 
@@ -46,7 +46,7 @@ def _search_candidates(
         seeded = settle_centers(points, seed_centers(training, "k-means||", count, effort, count_seed))
         start = min(merged, grown.pop(count, merged), seeded, key=lambda each: each.updated_inertia)
         effort = plan_effort(source, count, tol)
-        if effort.breathing_passes:
+        if effort.breathing_passes and not effort.is_small:
             pass_count = max(effort.breathing_passes * _BREATHING_BUDGET // len(counts), 1)
             effort = effort._replace(breathing_passes=min(pass_count, effort.breathing_passes))
         centers, _ = search_centers(training, start.get_updated_centers(), count, effort, count_seed)

@@ -27,34 +27,28 @@ _CACHE_LINE_BYTES = 64
 
 
 class DenseRows(NamedTuple):
-    """The location of rows whose features are contiguous. The array must outlive this record."""
+    """The location of rows, with strides in bytes. The array must outlive this record."""
 
     address: int
     row_count: int
     row_stride: int
+    feature_stride: int
     feature_count: int
     item_size: int
     dtype_code: int
 
 
-def is_loadable(values: np.ndarray) -> bool:
-    """Return whether the kernels read `values` in place."""
-    return values.dtype in _DTYPE_CODES and (values.strides[1] == values.itemsize or values.shape[1] == 1)
-
-
 def make_loadable(values: np.ndarray) -> np.ndarray:
     """Return `values`, or an exact C-order copy in a dtype that the kernels read."""
-    if is_loadable(values):
-        return values
     if values.dtype in _DTYPE_CODES:
-        return np.ascontiguousarray(values)
+        return values
     return np.ascontiguousarray(values, np.float32 if np.can_cast(values.dtype, np.float32) else np.float64)
 
 
 def describe_rows(values: np.ndarray) -> DenseRows:
-    row_count, feature_count = values.shape
+    (row_count, feature_count), (row_stride, feature_stride) = values.shape, values.strides
     code = _DTYPE_CODES[values.dtype]
-    return DenseRows(values.ctypes.data, row_count, values.strides[0], feature_count, values.itemsize, code)
+    return DenseRows(values.ctypes.data, row_count, row_stride, feature_stride, feature_count, values.itemsize, code)
 
 
 @inline
@@ -73,13 +67,39 @@ def choose_tile_rows(row_count: int, width: int, n_clusters: int) -> int:
 def prefetch_row(rows: DenseRows, row: int) -> None:
     """Start loading a row into the L2 cache. The row need not exist."""
     address = rows.address + row * rows.row_stride
-    for offset in range(0, rows.feature_count * rows.item_size, _CACHE_LINE_BYTES):
+    row_bytes = rows.feature_count * rows.item_size if rows.feature_stride == rows.item_size else 0
+    for offset in range(0, row_bytes, _CACHE_LINE_BYTES):
         simd.prevent_unrolling(offset)
         simd.prefetch(address + offset)
 
 
 @inline
+def _gather_rows(rows: DenseRows, start: int, count: int, tile: Pointer, dtype: type) -> None:
+    """Convert rows whose features are not contiguous, such as those of a table, four columns at a time."""
+    width, last = round_up(rows.feature_count, 4), rows.feature_count - 1
+    for feature in range(0, width, 4):
+        first = rows.address + start * rows.row_stride + feature * rows.feature_stride
+        b, c, d = min(1, last - feature), min(2, last - feature), min(3, last - feature)
+        columns, limits = simd.build_vector(feature, feature + 1, feature + 2, feature + 3), simd.splat(last + 1, 4)
+        for row in range(count):
+            simd.prevent_unrolling(row)
+            address = first + row * rows.row_stride
+            values = simd.build_vector(
+                simd.cast_pointer(address, dtype)[0],
+                simd.cast_pointer(address + b * rows.feature_stride, dtype)[0],
+                simd.cast_pointer(address + c * rows.feature_stride, dtype)[0],
+                simd.cast_pointer(address + d * rows.feature_stride, dtype)[0],
+            )
+            simd.prefetch(address + row % 4 * rows.feature_stride + count * rows.row_stride)
+            padded = simd.select_less(columns, limits, simd.convert(values, np.float64), simd.splat(0.0, 4))
+            simd.store(tile, row * width + feature, padded)
+
+
+@inline
 def _convert_rows(rows: DenseRows, start: int, count: int, tile: Pointer, dtype: type) -> None:
+    if rows.feature_stride != rows.item_size:
+        _gather_rows(rows, start, count, tile, dtype)
+        return
     width, whole = round_up(rows.feature_count, 4), rows.feature_count // 4 * 4
     for row in range(count):
         address = rows.address + (start + row) * rows.row_stride

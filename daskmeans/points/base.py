@@ -91,7 +91,7 @@ def unpack_row_set(arrays: dict[str, np.ndarray]) -> RowSet:
 
 
 def densify(rows: Rows) -> np.ndarray:
-    return np.array(rows if isinstance(rows, np.ndarray) else rows.toarray(), np.float64)
+    return np.array(rows if isinstance(rows, np.ndarray) else rows.toarray(), np.float64, order="C")
 
 
 def _sum_segment(segment: Segment, centers: Centers) -> Statistics:

@@ -12,6 +12,8 @@ from itertools import accumulate
 import numpy as np
 
 from daskmeans.io.source import Region, Rows, Source
+from daskmeans.kernels.exhaustive import is_exhaustive_faster
+from daskmeans.kernels.rows import EUCLIDEAN
 from daskmeans.points.centers import NO_VECTOR
 from daskmeans.points.segment import Origin, Segment
 from daskmeans.points.validation import check_weights
@@ -25,6 +27,8 @@ def estimate_row_seconds(source: Source, n_clusters: int) -> float:
     """Return the time to assign one row on a nominal core. It is a unit of work: no clock affects a result."""
     if source.is_sparse:
         return 3e-8 + source.row_bytes / 8 * (8e-9 + 1.5e-10 * n_clusters)
+    if source.feature_count <= 4 and is_exhaustive_faster(n_clusters, source.feature_count, EUCLIDEAN):
+        return 8e-9 + 1e-10 * n_clusters * max(source.feature_count, 2)
     return 1.5e-8 + 6e-10 * source.feature_count + n_clusters * (1.3e-10 + 1.6e-11 * source.feature_count)
 
 

@@ -11,7 +11,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse as sp
+from sklearn.callback import ScoringMonitor
 from sklearn.exceptions import NotFittedError
+from sklearn.metrics import check_scoring
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -212,11 +214,6 @@ def test_corrupt_model_files(tmp_path, damage, message):
 
 
 def test_callbacks_receive_the_weights():
-    from sklearn.callback import ScoringMonitor
-
-    def score(estimator, X, y=None, sample_weight=None):
-        return estimator.score(X, sample_weight=sample_weight)
-
-    monitor = ScoringMonitor(scoring_train={"score": score})
+    monitor = ScoringMonitor(scoring_train={"score": check_scoring(KMeans())})
     model = KMeans(4, random_state=0).set_callbacks(monitor).fit(X, sample_weight=np.arange(300.0))
     assert monitor.get_logs().train_scores[-1]["score"] == pytest.approx(-model.inertia_)

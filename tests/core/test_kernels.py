@@ -74,7 +74,7 @@ def test_rows_next_to_a_boundary_are_rechecked(feature_count):
 def test_every_dtype_and_layout(dtype, layout):
     values = np.random.default_rng(0).uniform(0, 2 if dtype == "?" else 100, (602, 14))
     values = (values > 1 if dtype == "?" else values).astype(dtype)
-    X = {"C": values, "F": np.asfortranarray(values), "strided": values[::2, :7], "reversed": values[::-1]}[layout]
+    X = {"C": values, "F": np.asfortranarray(values), "strided": values[::2, ::2], "reversed": values[::-1]}[layout]
     centers = Centers(X[:9].astype(float) + 0.25 * np.arange(9)[:, None], Metric())
     assert_nearest(MemoryPoints.from_rows(X, None, centers.metric, 9), X, centers)
 

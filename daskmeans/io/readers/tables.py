@@ -18,8 +18,6 @@ from daskmeans.io.readers.stored import (
     mask_values,
 )
 
-_TILE_BYTES, _MIN_TILE_ROWS, _TILE_PADDING = 2**20, 2048, 16
-
 
 class Column(NamedTuple):
     """The description of one column.
@@ -177,20 +175,13 @@ def check_distinct_names(source_name: str, names: Sequence[str]) -> None:
 
 
 def join_columns(columns: list[np.ndarray], dtype: np.dtype) -> np.ndarray:
-    """Return 1-D and 2-D `columns` side by side in C order, masked with NaN where they are masked."""
+    """Return 1-D and 2-D `columns` side by side, masked with NaN where they are masked."""
     pieces = [column if column.ndim == 2 else column[:, np.newaxis] for column in columns]
     is_masked = any(map(np.ma.is_masked, pieces))
     if len(pieces) == 1 and not is_masked:
         return np.asarray(pieces[0], dtype)
-    values = np.empty((len(pieces[0]), sum(piece.shape[1] for piece in pieces)), dtype)
-    # Transpose through a tile that stays in cache. Its padding keeps the columns out of one cache set.
-    tile_rows = max(_TILE_BYTES // (values.shape[1] * dtype.itemsize), _MIN_TILE_ROWS)
-    tile = np.empty((values.shape[1], min(tile_rows, len(values)) + _TILE_PADDING), dtype)
-    transposes = [np.ma.getdata(piece).T for piece in pieces]
-    for start in range(0, len(values), tile_rows):
-        target = values[start : start + tile_rows]
-        window = tile[:, : len(target)]
-        target[...] = np.concatenate([piece[:, start : start + tile_rows] for piece in transposes], out=window).T
+    values = np.empty((len(pieces[0]), sum(piece.shape[1] for piece in pieces)), dtype, order="F")
+    np.concatenate([np.ma.getdata(piece) for piece in pieces], axis=1, out=values)
     return mask_values(values, np.hstack([np.ma.getmaskarray(piece) for piece in pieces])) if is_masked else values
 
 
