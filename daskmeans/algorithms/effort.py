@@ -23,8 +23,8 @@ _MIN_BREATHING_PASSES, _MAX_BREATHING_PASSES = 24, 160
 _MIN_SEARCH_ROWS = 4096
 _IMPERCEPTIBLE_SECONDS = 0.008
 
-_MIN_BATCH_ROWS_PER_CENTER, _MAX_BATCH_ROWS_PER_CENTER = 12, 64  # Larger batches have too little noise.
-_MIN_BATCH_SECONDS = 5e-3
+_MIN_BATCH_ROWS_PER_CENTER, _MAX_BATCH_ROWS_PER_CENTER = 12, 32  # Larger batches have too little noise.
+_MIN_BATCH_SECONDS = 2.5e-3
 _MAX_BATCH_COUNT = 200
 
 
@@ -81,6 +81,11 @@ def plan_effort(source: Source, n_clusters: int, tol: float) -> Effort:
     row_count, row_seconds = source.row_count, estimate_row_seconds(source, n_clusters)
     sample_rows = _choose_sample_rows(source, n_clusters, tol)
     pass_seconds = estimate_pass_seconds(source, row_count, n_clusters)
+    batch_rows, batch_count = max(_MIN_BATCH_ROWS_PER_CENTER * n_clusters, int(_MIN_BATCH_SECONDS / row_seconds)), 0
+    if batch_rows <= min(_MAX_BATCH_ROWS_PER_CENTER * n_clusters, sample_rows / 4) and not source.is_sparse:
+        affordable_count = (0.11 + 0.75 * pass_seconds) / estimate_pass_seconds(source, batch_rows, n_clusters)
+        batch_count = int(min(affordable_count, _MAX_BATCH_COUNT, 6 * sample_rows / batch_rows))
+
     # Small inputs get what remains of the time of a plain implementation; large ones get a share of one pass.
     fixed_seconds = (12 if sample_rows == row_count else 5) * pass_seconds
     remaining_seconds = _IMPERCEPTIBLE_SECONDS + _estimate_plain_seconds(source, n_clusters) - fixed_seconds
@@ -92,13 +97,9 @@ def plan_effort(source: Source, n_clusters: int, tol: float) -> Effort:
     has_trials = affordable_rows >= min(_MIN_BREATHING_ROWS_PER_CENTER * n_clusters, search_rows)
     search_rows = min(search_rows, affordable_rows) if has_trials else search_rows
     search_rows = sample_rows if 2 * search_rows >= sample_rows else search_rows
-    pass_count = int(budget / estimate_pass_seconds(source, search_rows, n_clusters))
+    # Annealing finds the small gains that later trials would.
+    pass_count = int(budget / (2 if batch_count else 1) / estimate_pass_seconds(source, search_rows, n_clusters))
     breathing_passes = min(max(pass_count, 1), _MAX_BREATHING_PASSES) if has_trials else 0
-
-    batch_rows, batch_count = max(_MIN_BATCH_ROWS_PER_CENTER * n_clusters, int(_MIN_BATCH_SECONDS / row_seconds)), 0
-    if batch_rows <= min(_MAX_BATCH_ROWS_PER_CENTER * n_clusters, sample_rows / 4) and not source.is_sparse:
-        affordable_count = (0.17 + 0.75 * pass_seconds) / estimate_pass_seconds(source, batch_rows, n_clusters)
-        batch_count = int(min(affordable_count, _MAX_BATCH_COUNT, 6 * sample_rows / batch_rows))
 
     # Single-row moves matter where one row shifts its center noticeably. They are sequential, so must be cheap.
     has_small_clusters = row_count == sample_rows and row_count <= 128 * n_clusters and not source.is_sparse

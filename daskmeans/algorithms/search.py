@@ -24,7 +24,7 @@ _SEEDING_ROWS_PER_CENTER = 16
 _SEEDING_TRIAL_COUNT = 3  # The search repairs what more trials would avoid.
 _GROWTH_RATIO = 16  # of n_clusters to the seeded centers
 _MIN_GROWTH_ROWS_PER_CENTER = 4  # With fewer, too few clusters can be split in a round.
-_PROBE_ROWS_PER_CENTER = 8
+_PROBE_ROWS_PER_CENTER, _ESTIMATE_ROWS_PER_CENTER = 8, 128
 _MAX_MINOR_COST = 0.2  # of the inertia; features that add more may change the best partition
 _MAX_REFINEMENT_ITERATIONS = 100
 _FIXED_POINT_SECONDS, _SLOW_CONVERGENCE_SECONDS = 0.003, 0.3  # nominal
@@ -122,9 +122,14 @@ def refine_centers(
 
         clustering = run_lloyd(points, centers, _MAX_REFINEMENT_ITERATIONS, 0, observe=has_converged, has_momentum=True)
         return clustering.centers, tuple(inertia for inertia, _ in clustering.history[:-1])
+    if effort.batch_count and points.row_count < REFINEMENT_ROWS_PER_CENTER * len(centers):
+        # Converging on so small a sample would only fit its noise.
+        return centers, (
+            training.get_points(_ESTIMATE_ROWS_PER_CENTER * len(centers)).compute_statistics(centers).inertia,
+        )
     for part in dict.fromkeys([training.get_points(REFINEMENT_ROWS_PER_CENTER * len(centers)), points]):
         # Converging beyond a fraction of the sampling error gains nothing.
-        tolerance = max(0.2 * tol, (0.5 if effort.batch_count else 0.05) * len(centers) / part.row_count, 1e-5)
+        tolerance = max(0.2 * tol, 0.05 * len(centers) / part.row_count, 1e-5)
         clustering = run_lloyd(part, centers, _MAX_REFINEMENT_ITERATIONS, tolerance, has_momentum=True)
         centers, estimates = clustering.get_updated_centers(), (*estimates, clustering.updated_inertia)
     return centers, estimates

@@ -15,7 +15,7 @@ from daskmeans.points.base import Points
 from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
 
-# Each candidate inherits the search of the next larger one, so on large data they share this many times one fit's trials.
+# Each candidate inherits the search of the next larger one, so on large data they share this many fits' trials.
 _BREATHING_BUDGET = 12
 
 
