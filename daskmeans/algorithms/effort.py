@@ -89,10 +89,14 @@ def plan_effort(source: Source, n_clusters: int, tol: float) -> Effort:
     # Small inputs get what remains of the time of a plain implementation; large ones get a share of one pass.
     fixed_seconds = (12 if sample_rows == row_count else 5) * pass_seconds
     remaining_seconds = _IMPERCEPTIBLE_SECONDS + _estimate_plain_seconds(source, n_clusters) - fixed_seconds
-    # Plain implementations take far longer per sparse pass, and sparse rows make poor initial centers.
-    budget = max(min(remaining_seconds, 0.06 + (6 if source.is_sparse else 0.5) * pass_seconds), 0)
-
     search_rows = min(max(_SEARCH_ROWS_PER_CENTER * n_clusters, _MIN_SEARCH_ROWS), sample_rows)
+    # Plain implementations take far longer per sparse pass, and sparse rows make poor initial centers.
+    share = 0.06 + (6 if source.is_sparse else 0.5) * pass_seconds
+    if not batch_count:  # Without annealing, the trials alone must find the small clusters.
+        trial_seconds = 1.5 * _MIN_BREATHING_PASSES * estimate_pass_seconds(source, search_rows, n_clusters)
+        share = max(share, min(trial_seconds, 2.5 * pass_seconds))
+    budget = max(min(remaining_seconds, share), 0)
+
     affordable_rows = int(max(1.8 * budget, 0.1) / _MIN_BREATHING_PASSES / row_seconds)
     has_trials = affordable_rows >= min(_MIN_BREATHING_ROWS_PER_CENTER * n_clusters, search_rows)
     search_rows = min(search_rows, affordable_rows) if has_trials else search_rows

@@ -13,6 +13,7 @@ from daskmeans.points.local import MemoryPoints
 from daskmeans.points.statistics import Statistics
 
 _FIRST_MEMORY, _LAST_MEMORY = 0.4, 0.95
+_MIN_MEMORY_ROWS = 8  # The center of a rare cluster would otherwise jump to a single row, and lose the others.
 
 
 def update_online(centers: Centers, weights: np.ndarray, statistics: Statistics) -> tuple[Centers, np.ndarray]:
@@ -33,5 +34,7 @@ def anneal_centers(points: MemoryPoints, centers: Centers, batch_rows: int, batc
     for step in range(batch_count):
         statistics = points.select_batch(step % stride, stride, len(centers)).compute_statistics(centers)
         memory = _LAST_MEMORY + (_FIRST_MEMORY - _LAST_MEMORY) * (1 + math.cos(math.pi * step / batch_count)) / 2
-        centers, weights = update_online(centers, memory * weights if step else statistics.weights, statistics)
+        floors = _MIN_MEMORY_ROWS * statistics.weights / np.maximum(statistics.sizes, 1)
+        weights = np.maximum(memory * weights if step else statistics.weights, floors)
+        centers, weights = update_online(centers, weights, statistics)
     return centers

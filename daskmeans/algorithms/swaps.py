@@ -22,7 +22,7 @@ _SEPARATION = 0.1  # No trial succeeds if every split gains less than this fract
 _GROWTH_FACTOR = 1.5
 _EXCHANGE_ROWS_PER_CENTER = 44  # With fewer, noise decides which clusters split and merge.
 _MIN_EXCHANGE_GAIN = 2e-3  # of the inertia
-_MAX_EXCHANGE_ROUNDS = 16
+_MAX_EXCHANGE_ROUNDS = 8
 _WEIGHT_MEMORY = 0.5
 
 
