@@ -39,6 +39,11 @@ class Effort(NamedTuple):
     is_small: bool  # whether to aim for a fixed point, at which the centers are exactly the cluster means
 
 
+def scale_rows(rows_per_center: int, source: Source) -> int:
+    """Return more rows beyond 768 features, where the noise of a mean hides the structure."""
+    return rows_per_center if source.is_sparse else int(rows_per_center * max(source.feature_count / 256 - 2, 1))
+
+
 def _share_between_cores(seconds: float) -> float:
     return min(seconds, seconds / 1.8 + 1.5e-4)
 
@@ -81,7 +86,10 @@ def plan_effort(source: Source, n_clusters: int, tol: float) -> Effort:
     row_count, row_seconds = source.row_count, estimate_row_seconds(source, n_clusters)
     sample_rows = _choose_sample_rows(source, n_clusters, tol)
     pass_seconds = estimate_pass_seconds(source, row_count, n_clusters)
-    batch_rows, batch_count = max(_MIN_BATCH_ROWS_PER_CENTER * n_clusters, int(_MIN_BATCH_SECONDS / row_seconds)), 0
+    batch_rows, batch_count = (
+        max(scale_rows(_MIN_BATCH_ROWS_PER_CENTER, source) * n_clusters, int(_MIN_BATCH_SECONDS / row_seconds)),
+        0,
+    )
     if batch_rows <= min(_MAX_BATCH_ROWS_PER_CENTER * n_clusters, sample_rows / 4) and not source.is_sparse:
         affordable_count = (0.11 + 0.75 * pass_seconds) / estimate_pass_seconds(source, batch_rows, n_clusters)
         batch_count = int(min(affordable_count, _MAX_BATCH_COUNT, 6 * sample_rows / batch_rows))
@@ -98,7 +106,7 @@ def plan_effort(source: Source, n_clusters: int, tol: float) -> Effort:
     budget = max(min(remaining_seconds, share), 0)
 
     affordable_rows = int(max(1.8 * budget, 0.1) / _MIN_BREATHING_PASSES / row_seconds)
-    has_trials = affordable_rows >= min(_MIN_BREATHING_ROWS_PER_CENTER * n_clusters, search_rows)
+    has_trials = affordable_rows >= min(scale_rows(_MIN_BREATHING_ROWS_PER_CENTER, source) * n_clusters, search_rows)
     search_rows = min(search_rows, affordable_rows) if has_trials else search_rows
     search_rows = sample_rows if 2 * search_rows >= sample_rows else search_rows
     # Annealing finds the small gains that later trials would.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from daskmeans.algorithms.effort import estimate_move_passes
+from daskmeans.algorithms.effort import estimate_move_passes, scale_rows
 from daskmeans.algorithms.lloyd import Clustering, build_clustering, run_lloyd
 from daskmeans.algorithms.seeds import create_generator, derive_seed
 from daskmeans.algorithms.splitting import Merges, merge_pair, propose_merges, propose_splits, split_centers
@@ -139,9 +139,10 @@ def search_by_growth(
 
     Only moves that are certain to gain are made, so no round is a trial. Returns the estimated inertias too.
     """
+    rows_per_center = scale_rows(_EXCHANGE_ROWS_PER_CENTER, points.source)
     weights, estimates, full_rounds = np.zeros(len(centers)), [], 0
     for round_index in range(_MAX_EXCHANGE_ROUNDS + 4 * n_clusters.bit_length()):
-        part_count = max(points.row_count // (_EXCHANGE_ROWS_PER_CENTER * max(len(centers), n_clusters // 4)), 1)
+        part_count = max(points.row_count // (rows_per_center * max(len(centers), n_clusters // 4)), 1)
         batch = points.select_batch(round_index % part_count, part_count, len(centers))
         if not (statistics := batch.compute_statistics(centers)).weights.any():
             continue
