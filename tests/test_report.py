@@ -15,9 +15,9 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
 from daskmeans import KMeans, XMeans, write_report
 from daskmeans.estimators.selection import ClusterCountSelection
-from daskmeans.points.base import RowSet
 from daskmeans.points.centers import Centers
 from daskmeans.points.metric import Metric
+from daskmeans.points.rows import RowSet
 from daskmeans.reports import survey as survey_module
 from daskmeans.reports.geometry import compute_profiles, project_sample
 from daskmeans.reports.markup import build_element

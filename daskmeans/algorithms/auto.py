@@ -2,10 +2,7 @@
 
 import numpy as np
 
-from daskmeans.algorithms.effort import (
-    Effort,
-    plan_effort,
-)
+from daskmeans.algorithms.effort import Effort, plan_effort
 from daskmeans.algorithms.lloyd import Clustering, Observer, run_lloyd
 from daskmeans.algorithms.sampling import count_affordable_rows
 from daskmeans.algorithms.search import refine_centers, search_centers
@@ -49,13 +46,10 @@ def run_auto(
     observe: Observer | None,
 ) -> Clustering:
     if n_clusters == 1:  # The mean is exact after one pass.
-        return run_lloyd(
-            points, points.build_centers(np.ones((1, points.feature_count))), max_iter, 1e-15, checkpoint, observe
-        )
-    effort, start = (
-        plan_effort(points.source, n_clusters, tol),
-        init if isinstance(init, str) else points.build_centers(init),
-    )
+        first = points.build_centers(np.ones((1, points.feature_count)))
+        return run_lloyd(points, first, max_iter, 1e-15, checkpoint, observe)
+    effort = plan_effort(points.source, n_clusters, tol)
+    start = init if isinstance(init, str) else points.build_centers(init)
     is_sampled = effort.sample_rows < points.row_count
     attempt, centers, is_trained = 0, None, False
     estimates: tuple[float, ...] = ()
@@ -65,13 +59,9 @@ def run_auto(
 
     def is_underestimated(clustering: Clustering) -> bool:
         """Return whether the first pass shows that the sample missed costly rows, beyond its own optimism."""
-        margin = (
-            1
-            + _MAX_ESTIMATE_ERROR
-            + 4 * n_clusters / min(effort.sample_rows, count_affordable_rows(points.source, n_clusters))
-        )
+        optimism = 4 * n_clusters / min(effort.sample_rows, count_affordable_rows(points.source, n_clusters))
         can_retry = is_sampled and attempt + 1 < _MAX_SAMPLE_COUNT and len(clustering.history) == 1
-        return can_retry and clustering.inertia > margin * estimates[-1]
+        return can_retry and clustering.inertia > (1 + _MAX_ESTIMATE_ERROR + optimism) * estimates[-1]
 
     def observe_pass(clustering: Clustering) -> bool:
         return is_underestimated(clustering) or (observe is not None and observe(clustering))

@@ -86,10 +86,8 @@ def plan_effort(source: Source, n_clusters: int, tol: float) -> Effort:
     row_count, row_seconds = source.row_count, estimate_row_seconds(source, n_clusters)
     sample_rows = _choose_sample_rows(source, n_clusters, tol)
     pass_seconds = estimate_pass_seconds(source, row_count, n_clusters)
-    batch_rows, batch_count = (
-        max(scale_rows(_MIN_BATCH_ROWS_PER_CENTER, source) * n_clusters, int(_MIN_BATCH_SECONDS / row_seconds)),
-        0,
-    )
+    batch_rows = max(scale_rows(_MIN_BATCH_ROWS_PER_CENTER, source) * n_clusters, int(_MIN_BATCH_SECONDS / row_seconds))
+    batch_count = 0
     if batch_rows <= min(_MAX_BATCH_ROWS_PER_CENTER * n_clusters, sample_rows / 4) and not source.is_sparse:
         affordable_count = (0.11 + 0.75 * pass_seconds) / estimate_pass_seconds(source, batch_rows, n_clusters)
         batch_count = int(min(affordable_count, _MAX_BATCH_COUNT, 6 * sample_rows / batch_rows))

@@ -6,11 +6,11 @@ import numpy as np
 
 from daskmeans.algorithms.seeds import create_generator
 from daskmeans.kernels.greedy import pick_trials
-from daskmeans.points.base import RowSet
 from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
 from daskmeans.points.metric import Metric
 from daskmeans.points.outputs import fill_costs
+from daskmeans.points.rows import RowSet
 
 _MAX_TRIAL_BYTES = 32 * 2**20
 

@@ -11,7 +11,7 @@ from daskmeans.points.base import Points
 from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
 from daskmeans.points.memory import format_bytes, plan_memory
-from daskmeans.points.segment import load_dense
+from daskmeans.points.rows import load_dense
 from daskmeans.points.statistics import Statistics
 
 

@@ -112,11 +112,9 @@ def run_lloyd(
     steps = np.zeros_like(centers.values if has_momentum and points.metric.name != "kl" else plain_values)
     if state := checkpoint.restore():
         centers, history = Centers(state["centers"], points.metric), tuple(map(tuple, state["history"].tolist()))
-        relocation_inertia, plain_values, steps = (
-            float(state["relocation_inertia"]),
-            state["plain_values"],
-            state["steps"].copy(),
-        )
+        relocation_inertia = float(state["relocation_inertia"])
+        plain_values = state["plain_values"]
+        steps = state["steps"].copy()
     centers = enable_bounds(points, centers)
     while True:
         clustering = build_clustering(centers, points.compute_statistics(centers), history)

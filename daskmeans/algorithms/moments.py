@@ -8,12 +8,13 @@ from daskmeans.algorithms.sampling import read_pilot_rows
 from daskmeans.io.source import Source
 from daskmeans.kernels.moments import sum_powers
 from daskmeans.kernels.rows import describe_rows
-from daskmeans.points.base import NO_ROWS_MESSAGE, Points, Reduction, densify
+from daskmeans.points.base import NO_ROWS_MESSAGE, Points, Reduction
 from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
 from daskmeans.points.metric import Metric
 from daskmeans.points.opening import open_points
-from daskmeans.points.segment import Segment, load_dense
+from daskmeans.points.rows import densify, load_dense
+from daskmeans.points.segment import Segment
 
 
 class Moments(NamedTuple):

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskmeans.points.base import Points, Reduction, RowSet, concatenate_row_sets, densify
+from daskmeans.points.base import Points, Reduction
 from daskmeans.points.centers import Centers
+from daskmeans.points.rows import RowSet, concatenate_row_sets, densify
 from daskmeans.points.segment import Segment
 from daskmeans.points.statistics import Statistics
 
@@ -21,10 +22,8 @@ class _CostliestRows(NamedTuple):
     def merge(self, other: _CostliestRows) -> _CostliestRows:
         rows = concatenate_row_sets([self.rows, other.rows])
         order = np.argsort(np.concatenate([self.rows.indices, other.rows.indices]))
-        labels, costs = (
-            np.concatenate([self.labels, other.labels])[order],
-            np.concatenate([self.costs, other.costs])[order],
-        )
+        labels = np.concatenate([self.labels, other.labels])[order]
+        costs = np.concatenate([self.costs, other.costs])[order]
         kept = np.sort(np.argsort(-costs, kind="stable")[: self.limit])
         return _CostliestRows(rows.select(kept), labels[kept], costs[kept], self.limit)
 

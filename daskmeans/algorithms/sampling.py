@@ -8,9 +8,10 @@ from daskmeans.algorithms.greedy import seed_greedily
 from daskmeans.algorithms.priority import PrioritySample, Request, draw_priority_sample, draw_rows
 from daskmeans.algorithms.seeds import derive_seed
 from daskmeans.io.source import Source
-from daskmeans.points.base import NO_ROWS_MESSAGE, Points, RowSet
+from daskmeans.points.base import NO_ROWS_MESSAGE, Points
 from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
+from daskmeans.points.rows import RowSet
 
 # The hard limit: typical samples take half as much, because a row usually qualifies through both scores.
 _MAX_SAMPLE_BYTES = 768 * 2**20

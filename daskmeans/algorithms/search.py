@@ -2,12 +2,7 @@
 
 import numpy as np
 
-from daskmeans.algorithms.effort import (
-    REFINEMENT_ROWS_PER_CENTER,
-    Effort,
-    estimate_pass_seconds,
-    plan_narrow_effort,
-)
+from daskmeans.algorithms.effort import REFINEMENT_ROWS_PER_CENTER, Effort, estimate_pass_seconds, plan_narrow_effort
 from daskmeans.algorithms.greedy import seed_greedily
 from daskmeans.algorithms.hartigan import run_transfers
 from daskmeans.algorithms.lloyd import Clustering, run_lloyd
@@ -50,10 +45,8 @@ def _search_features(
     centers, estimates = _search_all_features(
         TrainingSet(narrow, None, n_clusters, seed), init, n_clusters, effort, seed
     )
-    anchors, whole = (
-        training.points.build_unit_centers(n_clusters),
-        MemoryPoints.from_rows(rows, weights, metric, 1).blocks[0].whole,
-    )
+    anchors = training.points.build_unit_centers(n_clusters)
+    whole = MemoryPoints.from_rows(rows, weights, metric, 1).blocks[0].whole
     statistics = whole.assign_children(narrow.assign(centers)[0], anchors, 1, with_totals=True).statistics
     return anchors.move_to(statistics.compute_update(anchors).values), estimates
 
@@ -74,10 +67,8 @@ def _search_all_features(
     if effort.batch_count:
         centers = Centers(centers.values, centers.metric)  # Bounds do not pay on batches.
         part = training.get_points(REFINEMENT_ROWS_PER_CENTER * n_clusters)
-        annealed, probe = (
-            anneal_centers(part, centers, effort.batch_rows, effort.batch_count),
-            training.get_points(_PROBE_ROWS_PER_CENTER * n_clusters),
-        )
+        annealed = anneal_centers(part, centers, effort.batch_rows, effort.batch_count)
+        probe = training.get_points(_PROBE_ROWS_PER_CENTER * n_clusters)
         # Batches can do harm where a few heavy rows dominate. The margin allows for the probe's bias.
         if probe.compute_statistics(annealed).inertia < 1.05 * probe.compute_statistics(centers).inertia:
             centers = annealed
@@ -124,9 +115,8 @@ def refine_centers(
         return clustering.centers, tuple(inertia for inertia, _ in clustering.history[:-1])
     if effort.batch_count and points.row_count < REFINEMENT_ROWS_PER_CENTER * len(centers):
         # Converging on so small a sample would only fit its noise.
-        return centers, (
-            training.get_points(_ESTIMATE_ROWS_PER_CENTER * len(centers)).compute_statistics(centers).inertia,
-        )
+        part = training.get_points(_ESTIMATE_ROWS_PER_CENTER * len(centers))
+        return centers, (part.compute_statistics(centers).inertia,)
     for part in dict.fromkeys([training.get_points(REFINEMENT_ROWS_PER_CENTER * len(centers)), points]):
         # Converging beyond a fraction of the sampling error gains nothing.
         tolerance = max(0.2 * tol, 0.05 * len(centers) / part.row_count, 1e-5)

@@ -10,8 +10,9 @@ from daskmeans.algorithms.sampling import collect_rows
 from daskmeans.algorithms.seeds import derive_seed
 from daskmeans.io.checkpoint import NO_CHECKPOINT, Checkpoint
 from daskmeans.kernels.random import draw_uniforms
-from daskmeans.points.base import NO_ROWS_MESSAGE, Points, Reduction, pack_row_set, unpack_row_set
+from daskmeans.points.base import NO_ROWS_MESSAGE, Points, Reduction
 from daskmeans.points.centers import Centers
+from daskmeans.points.rows import pack_row_set, unpack_row_set
 from daskmeans.points.segment import Segment
 from daskmeans.points.statistics import Statistics
 

@@ -8,9 +8,10 @@ from daskmeans.algorithms.priority import PrioritySample
 from daskmeans.algorithms.sampling import ROWS_PER_SCORE, collect_rows, draw_sample
 from daskmeans.io.checkpoint import Checkpoint
 from daskmeans.io.source import BLOCK_BYTES
-from daskmeans.points.base import Points, RowSet, pack_row_set, unpack_row_set
+from daskmeans.points.base import Points
 from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
+from daskmeans.points.rows import RowSet, pack_row_set, unpack_row_set
 
 _MIN_SUBSET_SAVING = 4096  # rows; drawing a subset costs about as much as seeding on this many
 

@@ -12,7 +12,8 @@ from daskmeans.estimators.parameters import resolve_seed
 from daskmeans.estimators.storage import encode_parameters
 from daskmeans.io.archive import read_archive, write_archive
 from daskmeans.io.checkpoint import NO_CHECKPOINT, Arrays, Checkpoint
-from daskmeans.points.base import Points, pack_row_set
+from daskmeans.points.base import Points
+from daskmeans.points.rows import pack_row_set
 
 _REMEDY = "Delete it, or choose another checkpoint path."
 

@@ -68,10 +68,8 @@ def transfer_rows(
                 row += 1
                 if label < 0 or not 0 < weight < cluster_weights[label] * (1 - 1e-9):
                     continue
-                best, limit = (
-                    label,
-                    distances[index, label] * cluster_weights[label] / (cluster_weights[label] - weight),
-                )
+                best = label
+                limit = distances[index, label] * cluster_weights[label] / (cluster_weights[label] - weight)
                 limit *= 1 - _MIN_RELATIVE_GAIN
                 distances[index, label] = math.inf
                 for first in range(0, len(cluster_weights), PANEL_SIZE):

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from daskmeans.io.source import Region, Rows, Source
 from daskmeans.points.blocks import Block, BlockPlan, reduce_tree
 from daskmeans.points.centers import Centers
 from daskmeans.points.metric import Metric
-from daskmeans.points.segment import Segment, take_rows
+from daskmeans.points.rows import RowSet, concatenate_row_sets, densify
+from daskmeans.points.segment import Segment
 from daskmeans.points.statistics import Statistics
 
 if TYPE_CHECKING:
@@ -38,60 +39,6 @@ class Reduction[Result]:
 
     def reduce_block(self, block: Block) -> Result:
         return reduce_tree((self.map_segment(segment, self.argument) for segment in block), self.merge)
-
-
-class RowSet(NamedTuple):
-    """Rows with their global indices and weights."""
-
-    indices: np.ndarray
-    rows: Rows
-    weights: np.ndarray
-
-    def select(self, selection: np.ndarray) -> RowSet:
-        return RowSet(self.indices[selection], take_rows(self.rows, selection), self.weights[selection])
-
-    def merge(self, other: RowSet) -> RowSet:
-        return concatenate_row_sets([self, other])
-
-
-def concatenate_row_sets(row_sets: list[RowSet]) -> RowSet:
-    """Return the rows of all sets, sorted by index."""
-    row_sets = (
-        sorted((each for each in row_sets if len(each.indices)), key=lambda each: each.indices[0]) or row_sets[:1]
-    )
-    if len(row_sets) == 1:
-        return row_sets[0]
-    indices, rows, weights = zip(*row_sets, strict=True)
-    if isinstance(rows[0], np.ndarray):
-        all_rows = np.concatenate(rows)
-    else:
-        from scipy.sparse import vstack
-
-        all_rows = vstack(rows, format="csr")
-    result = RowSet(np.concatenate(indices), all_rows, np.concatenate(weights))
-    return result if (result.indices[1:] >= result.indices[:-1]).all() else result.select(np.argsort(result.indices))
-
-
-def pack_row_set(row_set: RowSet) -> dict[str, np.ndarray]:
-    """Return plain arrays for a checkpoint."""
-    indices, rows, weights = row_set
-    if isinstance(rows, np.ndarray):
-        return {"indices": indices, "weights": weights, "values": rows}
-    parts = {"values": rows.data, "columns": rows.indices, "offsets": rows.indptr, "shape": np.array(rows.shape)}
-    return {"indices": indices, "weights": weights, **parts}
-
-
-def unpack_row_set(arrays: dict[str, np.ndarray]) -> RowSet:
-    rows = arrays["values"]
-    if "offsets" in arrays:
-        from scipy.sparse import csr_array
-
-        rows = csr_array((rows, arrays["columns"], arrays["offsets"]), tuple(arrays["shape"]))
-    return RowSet(arrays["indices"], rows, arrays["weights"])
-
-
-def densify(rows: Rows) -> np.ndarray:
-    return np.array(rows if isinstance(rows, np.ndarray) else rows.toarray(), np.float64, order="C")
 
 
 def _sum_segment(segment: Segment, centers: Centers) -> Statistics:
@@ -160,10 +107,8 @@ class Points(ABC):
         if self.verify_checksum is None:
             result = self._reduce(reduction)
         else:
-            map_segment, merge = (
-                partial(_map_with_checksum, reduction.map_segment),
-                partial(_merge_with_checksum, reduction.merge),
-            )
+            map_segment = partial(_map_with_checksum, reduction.map_segment)
+            merge = partial(_merge_with_checksum, reduction.merge)
             result, checksum = self._reduce(
                 Reduction(reduction.name, map_segment, merge, reduction.argument, reduction.is_gathered)
             )

@@ -10,16 +10,17 @@ from daskmeans.kernels.assignment import assign_rows, count_bounds
 from daskmeans.kernels.costs import SCALAR_COLUMN_COUNT
 from daskmeans.kernels.exhaustive import assign_children, is_exhaustive_faster
 from daskmeans.kernels.pairwise import compute_all_costs
-from daskmeans.kernels.rows import describe_rows, make_loadable
-from daskmeans.kernels.sparse import SparseRows, assign_sparse_rows, compute_all_sparse_costs
+from daskmeans.kernels.rows import describe_rows
+from daskmeans.kernels.sparse import assign_sparse_rows, compute_all_sparse_costs
 from daskmeans.points.centers import NO_MATRIX, NO_VECTOR, Centers
+from daskmeans.points.rows import describe_sparse, load_dense, take_rows
 from daskmeans.points.statistics import Statistics
 from daskmeans.points.validation import check_invalid_rows
 
 _NO_BOUNDS, _NO_ROWS = np.empty(0, np.float32), np.empty(0, np.int64)
 _NO_GAPS = np.empty((0, 0), np.float32)
-_MIN_GAP_ROWS_PER_CENTER = 16
-_MIN_SERIES_CENTERS, _MIN_SERIES_ROWS = 28, 65_536
+_MIN_GAP_ROWS_PER_CENTER = 16  # With fewer, the k * k distances between centers cost more than they save.
+_MIN_SERIES_CENTERS, _MIN_SERIES_ROWS = 28, 65_536  # From these sizes, bounds beat exhaustive costs on narrow rows.
 # Below this k * d, scoring every center costs less than keeping bounds.
 _MIN_BOUNDED_SIZE = 48
 
@@ -108,7 +109,7 @@ class Segment:
     def get_checksum(self) -> int:
         """Return a checksum of the rows, the weights and their position."""
         if self._checksum is None:
-            rows = _describe_sparse(self.rows) if self.is_sparse else [load_dense(self.rows)]
+            rows = describe_sparse(self.rows) if self.is_sparse else [load_dense(self.rows)]
             checksum = 0
             for array in (self.get_indices(np.zeros(1, np.int64)), *rows, self.weights):
                 checksum = zlib.crc32(np.ascontiguousarray(array), checksum)
@@ -182,7 +183,7 @@ class Segment:
         """Assign each row with label p to the nearest of the `child_count` centers from ``p * child_count``."""
         labels, (costs, totals) = labels.copy(), self._allocate(centers, with_costs, with_totals)
         if self.is_sparse:
-            rows, packed = _describe_sparse(self.rows), centers.get_sparse()
+            rows, packed = describe_sparse(self.rows), centers.get_sparse()
             invalid_count = assign_sparse_rows(rows, self.weights, packed, child_count, labels, costs, totals)
         else:
             values, exact = load_dense(self.rows), centers.get_exact()
@@ -194,7 +195,7 @@ class Segment:
     def compute_all_costs(self, centers: Centers, takes_root: bool, output: np.ndarray) -> None:
         """Write every row's cost to every center into the C-order `output`; omitted rows get NaN."""
         if self.is_sparse:
-            compute_all_sparse_costs(_describe_sparse(self.rows), centers.get_sparse(), takes_root, output)
+            compute_all_sparse_costs(describe_sparse(self.rows), centers.get_sparse(), takes_root, output)
         else:
             values, exact, panels = load_dense(self.rows), centers.get_exact(), centers.get_panels()
             compute_all_costs(describe_rows(values), exact, panels, takes_root, output.ctypes.data, output.itemsize)
@@ -210,9 +211,8 @@ class Segment:
 
     def _allocate(self, centers: Centers, with_costs: bool, with_totals: bool) -> tuple[np.ndarray, np.ndarray]:
         width = -(-self.rows.shape[1] // 4) * 4 + SCALAR_COLUMN_COUNT
-        return np.empty(len(self)) if with_costs else NO_VECTOR, np.zeros(
-            (len(centers), width)
-        ) if with_totals else NO_MATRIX
+        totals = np.zeros((len(centers), width)) if with_totals else NO_MATRIX
+        return np.empty(len(self)) if with_costs else NO_VECTOR, totals
 
     def _assign_dense(
         self, centers: Centers, memo: _Memo | None, costs: np.ndarray, totals: np.ndarray
@@ -253,23 +253,3 @@ class Segment:
 
 def _is_same_order(first: np.ndarray | None, second: np.ndarray | None) -> bool:
     return first is second or (first is not None and second is not None and np.array_equal(first, second))
-
-
-def take_rows(rows: Rows, selection: np.ndarray) -> Rows:
-    # ``take`` is several times faster than indexing on narrow rows, but first copies an array that is not contiguous.
-    is_contiguous = isinstance(rows, np.ndarray) and rows.flags.c_contiguous
-    return rows.take(selection, axis=0) if is_contiguous and selection.dtype != bool else rows[selection]
-
-
-def load_dense(rows: np.ndarray) -> np.ndarray:
-    if type(rows) is not np.ndarray and isinstance(rows, np.ma.MaskedArray):
-        if not np.ma.is_masked(rows):
-            return make_loadable(rows.data)
-        rows = np.where(rows.mask, np.float32(np.nan), rows.data)
-    return make_loadable(rows)
-
-
-def _describe_sparse(rows: Rows) -> SparseRows:
-    dtype = np.float32 if np.can_cast(rows.dtype, np.float32) else np.float64
-    arrays = (rows.indptr, np.int64), (rows.indices, np.int32), (rows.data, dtype)
-    return SparseRows(*(np.require(array, dtype, ["C", "W"]) for array, dtype in arrays))

@@ -7,9 +7,9 @@ from sklearn.decomposition import PCA
 from sklearn.preprocessing import StandardScaler, normalize
 
 from daskmeans.io.source import Rows
-from daskmeans.points.base import RowSet, densify
 from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
+from daskmeans.points.rows import RowSet, densify
 
 
 class Projection(NamedTuple):

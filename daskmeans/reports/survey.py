@@ -6,8 +6,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from daskmeans.algorithms.priority import PrioritySample, Request, sample_segment
-from daskmeans.points.base import NO_ROWS_MESSAGE, Points, Reduction, RowSet
+from daskmeans.points.base import NO_ROWS_MESSAGE, Points, Reduction
 from daskmeans.points.centers import Centers
+from daskmeans.points.rows import RowSet
 from daskmeans.points.segment import Segment
 
 # More rows only saturate a scatter plot. Wide rows meet the limit in bytes first.
