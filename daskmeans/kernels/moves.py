@@ -6,7 +6,7 @@ import numpy as np
 
 from daskmeans.kernels import simd
 from daskmeans.kernels.compilation import kernel
-from daskmeans.kernels.costs import SCALAR_COLUMN_COUNT, WEIGHT_COLUMN
+from daskmeans.kernels.costs import COST_COLUMN, SCALAR_COLUMN_COUNT, WEIGHT_COLUMN
 
 _MOMENTUM = 0.7
 _MAX_MOMENTUM_RATIO = 3.0  # of the momentum's length to the update's, so that a settled center stops at once
@@ -24,10 +24,12 @@ def compute_means(
     feature_count, ones = centers.shape[1], simd.splat(1.0, 8)
     for cluster in range(len(centers)):
         weight, squares = totals[cluster, WEIGHT_COLUMN - SCALAR_COLUMN_COUNT], simd.splat(0.0, 8)
+        # Rounding would move a center off its identical rows, which a repeated center would then take, and so on.
+        is_exact = is_sparse and totals[cluster, COST_COLUMN - SCALAR_COLUMN_COUNT] == 0
         for feature in range(0, feature_count, 8):
             index, count = cluster * feature_count + feature, min(feature_count - feature, 8)
             mean = center = simd.load_partial(simd.get_pointer(centers), index, 8, count)
-            if weight > 0:
+            if weight > 0 and not is_exact:
                 factors = simd.load_partial(simd.get_pointer(scale), feature, 8, count) if len(scale) else ones
                 sums = simd.load_partial(simd.get_pointer(totals), cluster * totals.shape[1] + feature, 8, count)
                 mean = sums / (simd.splat(weight, 8) * simd.select_less(simd.splat(0.0, 8), factors, factors, ones))

@@ -166,3 +166,12 @@ def test_seeding_finds_separated_clusters(algorithm):
         model = KMeans(10, algorithm=algorithm, random_state=seed).fit(X)
         assert model.cluster_sizes_.tolist() == [50] * 10
         assert model.inertia_ == pytest.approx(4876.42, abs=0.01)
+
+
+@pytest.mark.parametrize("init", ["k-means||", "random", "random-partition"])
+def test_duplicate_sparse_rows_converge(build, init):
+    X = sp.csr_array(np.repeat([[0.1, 0], [0.7, 0.3]], 3000, axis=0))
+    with pytest.warns(ConvergenceWarning):
+        model = build(40, init=init, n_init=1).fit(X)
+    assert (model.inertia_, len(set(model.labels_))) == (0, 2)
+    assert model.n_iter_ < 6
