@@ -95,7 +95,9 @@ def plan_effort(source: Source, n_clusters: int, tol: float) -> Effort:
     # Small inputs get what remains of the time of a plain implementation; large ones get a share of one pass.
     fixed_seconds = (12 if sample_rows == row_count else 5) * pass_seconds
     remaining_seconds = _IMPERCEPTIBLE_SECONDS + _estimate_plain_seconds(source, n_clusters) - fixed_seconds
-    search_rows = min(max(_SEARCH_ROWS_PER_CENTER * n_clusters, _MIN_SEARCH_ROWS), sample_rows)
+    # Beside a pass over very many rows, a larger search costs nothing, and it misses fewer small clusters.
+    free_rows = min(row_count // 500, REFINEMENT_ROWS_PER_CENTER * n_clusters)
+    search_rows = min(max(_SEARCH_ROWS_PER_CENTER * n_clusters, _MIN_SEARCH_ROWS, free_rows), sample_rows)
     # Plain implementations take far longer per sparse pass, and sparse rows make poor initial centers.
     share = 0.06 + (6 if source.is_sparse else 0.5) * pass_seconds
     if not batch_count:  # Without annealing, the trials alone must find the small clusters.
