@@ -14,7 +14,7 @@ def hold_rows(X, weights=None):
     return MemoryPoints.from_rows(X, weights, Metric(), 8)
 
 
-# Spambase: Bahmani et al. (2012), table 2. Cloud, per row: Arthur and Vassilvitskii (2007), table 2.
+# Spambase: Bahmani et al. (2012). Cloud, per row: Arthur and Vassilvitskii (2007).
 @pytest.mark.parametrize(
     ("name", "n_clusters", "published"),
     [
