@@ -6,13 +6,12 @@ The rows are float32 Gaussian clusters of unequal sizes that overlap, in memory.
 """
 
 import argparse
-import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 from sklearn import cluster, metrics
+from workloads import time_call
 
 from daskmeans import KMeans, XMeans, select_n_clusters
 
@@ -25,12 +24,6 @@ def make_mixture(row_count: int, feature_count: int, cluster_count: int) -> np.n
     centers = generator.normal(scale=10 / feature_count**0.5, size=(cluster_count, feature_count)).astype(np.float32)
     labels = generator.choice(cluster_count, row_count, p=generator.dirichlet(np.full(cluster_count, 4)))
     return centers[labels] + generator.standard_normal((row_count, feature_count), np.float32)
-
-
-def time_call(function: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
-    start = time.perf_counter()
-    result = function(*arguments)
-    return time.perf_counter() - start, result
 
 
 def score_labels(rows: np.ndarray, labels: np.ndarray) -> None:
