@@ -48,11 +48,7 @@ class MemoryPoints(Points):
         results = map_threads(lambda segment: reduction.map_segment(segment, reduction.argument), segments)
         if self.is_monitored and regions is None:
             results = _track_results(results, map(len, segments), reduction.name, self.row_count)
-        block_results = (
-            [reduce_tree(results, reduction.merge)]
-            if len(blocks) == 1
-            else (reduce_tree(islice(results, len(block)), reduction.merge) for block in blocks)
-        )
+        block_results = (reduce_tree(islice(results, len(block)), reduction.merge) for block in blocks)
         result = reduce_tree(block_results, reduction.merge)
         next(results, None)  # ends the progress report
         return result
@@ -101,8 +97,8 @@ class MemoryPoints(Points):
 class StreamedPoints(Points):
     """Blocks that are read on every pass."""
 
-    def __init__(self, source: Source, loader: BlockLoader, metric: Metric, is_monitored: bool = False) -> None:
-        super().__init__(source, loader.plan, metric, is_monitored)
+    def __init__(self, source: Source, loader: BlockLoader, metric: Metric) -> None:
+        super().__init__(source, loader.plan, metric, is_monitored=True)
         self.loader = loader
 
     def release(self) -> None:
@@ -129,7 +125,7 @@ class StreamedPoints(Points):
         self, function: Callable[[Region], Result], regions: list[Region], name: str, is_pass: bool
     ) -> Iterator[Result]:
         results = map_threads(function, regions)
-        if self.is_monitored and is_pass:
+        if is_pass:
             return _track_results(results, map(self.plan.count_rows, range(len(regions))), name, self.row_count)
         return results
 

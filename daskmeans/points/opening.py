@@ -26,7 +26,7 @@ def open_points(
         if source.is_in_memory:
             blocks = map_threads(loader.load_region, list(map(plan.get_region, range(plan.block_count))))
             return MemoryPoints(source, plan, metric, list(blocks), is_monitored=is_progress_shown())
-        streamed = StreamedPoints(source, loader, metric, is_monitored=True)
+        streamed = StreamedPoints(source, loader, metric)
 
     from daskmeans.execution.executors import LocalExecutor, find_executor
     from daskmeans.points.graph import GraphPoints
