@@ -27,8 +27,8 @@ def add_clusters(
 ) -> Clustering | None:
     """Split up to `max_count` clusters where the gain is largest. Returns None if no split gains anything.
 
-    Halving a large cluster does not detach a few distant rows from it. A cluster of `finest`, which has many
-    centers from k-means++, is therefore split off instead where that gains more.
+    ``propose_splits`` detaches a few distant rows only if its random draw hits one. A cluster of `finest`, which has
+    many centers from k-means++, is therefore split off instead where that gains more.
     """
     centers = clustering.get_updated_centers()
     splits = propose_splits(points, clustering.centers, derive_seed(seed, len(centers)))
