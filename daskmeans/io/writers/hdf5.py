@@ -11,7 +11,6 @@ from pathlib import Path
 import h5py
 
 from daskmeans.io.atomic import stage_file
-from daskmeans.io.extras import import_extra
 from daskmeans.io.writers import netcdf
 from daskmeans.io.writers.blocks import is_text, store_blocks
 from daskmeans.io.writers.destination import Destination
@@ -43,8 +42,6 @@ def needs_dimensions(output: Output, destination: Destination, layout: Layout) -
 
 def check_output(output: Output, destination: Destination) -> None:
     layout = read_layout(output, destination)
-    if needs_dimensions(output, destination, layout):
-        import_extra("h5netcdf", "xarray")
     if layout.keeps_container:
         directory = Path(destination.path).parent if destination.is_local else tempfile.gettempdir()
         required = destination.filesystem.size(destination.path)

@@ -8,7 +8,7 @@ from sklearn.cluster import MiniBatchKMeans
 from sklearn.preprocessing import normalize
 
 from daskmeans import KMeans
-from tests.oracles import compute_costs, make_blobs
+from tests.support.oracles import compute_costs, make_blobs
 
 X = np.abs(make_blobs(600, 3, 4)[0]) + 0.1
 WEIGHTS = np.random.default_rng(0).uniform(0, 3, len(X))

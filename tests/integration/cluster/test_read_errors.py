@@ -9,8 +9,8 @@ import zarr
 
 from daskmeans import KMeans, write_array
 from daskmeans.execution.retries import RETRY_DELAYS
-from tests.cluster.faults import assert_identical
-from tests.cluster.workload import CHUNK_ROWS, PARAMETERS
+from tests.support.faults import assert_identical
+from tests.support.workload import CHUNK_ROWS, PARAMETERS
 
 
 @pytest.fixture(params=["threads", "cluster"], autouse=True)

@@ -9,8 +9,8 @@ from sklearn import cluster, metrics
 from sklearn.preprocessing import normalize, scale
 
 from daskmeans import select_n_clusters
-from tests.family.oracles import compute_bic, make_separated_blobs
-from tests.oracles import assert_consistent
+from tests.support.oracles import assert_consistent
+from tests.support.selection import compute_bic, make_separated_blobs
 
 X = make_separated_blobs(900, 5, 4, separation=6)
 

@@ -10,8 +10,8 @@ import scipy.sparse
 
 from daskmeans import KMeans
 from daskmeans.io.opening import open_source
-from tests.cluster.faults import assert_identical
-from tests.cluster.workload import CHUNK_ROWS, PARAMETERS
+from tests.support.faults import assert_identical
+from tests.support.workload import CHUNK_ROWS, PARAMETERS
 
 ALGORITHMS = ["lloyd", "auto"]
 

@@ -6,9 +6,9 @@ from distributed import Client, LocalCluster
 
 from daskmeans import KMeans
 from daskmeans.points import graph
-from tests.cluster.faults import Faults, open_faulty_array, wait_until
-from tests.cluster.workload import CHUNK_COUNT, CHUNK_ROWS, CLUSTER_OPTIONS, FEATURE_COUNT, PARAMETERS
 from tests.io.conftest import s3_bucket, s3_filesystem  # noqa: F401
+from tests.support.faults import Faults, open_faulty_array, wait_until
+from tests.support.workload import CHUNK_COUNT, CHUNK_ROWS, CLUSTER_OPTIONS, FEATURE_COUNT, PARAMETERS
 
 
 @pytest.fixture(scope="package")

@@ -9,8 +9,8 @@ import zarr
 from distributed import Client, LocalCluster
 
 from daskmeans import KMeans, write_array
-from tests.cluster.faults import assert_identical, wait_until
-from tests.cluster.workload import CHUNK_COUNT, CLUSTER_OPTIONS, PARAMETERS
+from tests.support.faults import assert_identical, wait_until
+from tests.support.workload import CHUNK_COUNT, CLUSTER_OPTIONS, PARAMETERS
 
 
 def kill_workers(client, count):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from daskmeans import KMeans
-from tests.oracles import assert_consistent
+from tests.support.oracles import assert_consistent
 
 
 def compute_partition_inertia(X, weights, labels):

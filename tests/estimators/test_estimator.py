@@ -20,7 +20,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from daskmeans import KMeans
-from tests.oracles import make_blobs
+from tests.support.oracles import make_blobs
 
 X = make_blobs(300, 3, 4)[0]
 REASON = "scikit-learn's KMeans fails too: repeated rows change the random draws"
@@ -170,7 +170,7 @@ def test_model_file_round_trip(tmp_path):
 
 
 def test_format_version_1_stays_readable():
-    model = KMeans.load(Path(__file__).with_name("model-version-1.npz"))
+    model = KMeans.load(Path(__file__).parents[1] / "fixtures" / "model-version-1.npz")
     assert model.cluster_centers_.tolist() == [[1, 10], [11, 30]]
     assert model.feature_names_in_.tolist() == ["a", "b"]
     assert model.predict([[12, 25], [3, 10]]).tolist() == [1, 0]

@@ -6,8 +6,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from daskmeans import KMeans, XMeans
-from tests.family.oracles import compute_bic, make_separated_blobs
-from tests.oracles import assert_consistent
+from tests.support.oracles import assert_consistent
+from tests.support.selection import compute_bic, make_separated_blobs
 
 X = make_separated_blobs(1500, 6, 5)
 REASON = "scikit-learn's KMeans fails too: repeated rows change the random draws"

@@ -9,7 +9,7 @@ from sklearn.callback import FitCallback, ProgressBar, ScoringMonitor
 
 from daskmeans import KMeans, progress
 from daskmeans.progress import show_progress, track_pass
-from tests.cluster.workload import PARAMETERS
+from tests.support.workload import PARAMETERS
 
 FINAL_STATUS = r"100%, [\d,]+ rows/s, 0:00:00 remaining"
 

@@ -10,7 +10,7 @@ from daskmeans import KMeans
 from daskmeans.algorithms import auto, training
 from daskmeans.algorithms.effort import plan_effort
 from daskmeans.io.opening import open_source
-from tests.oracles import assert_consistent, compute_costs, make_blobs
+from tests.support.oracles import assert_consistent, compute_costs, make_blobs
 
 
 def compute_inertia(X, centers):

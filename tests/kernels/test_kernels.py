@@ -16,7 +16,7 @@ from daskmeans.kernels.simd import MULTIPLIES_INT16_PAIRS
 from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
 from daskmeans.points.metric import Metric
-from tests.oracles import compute_costs, make_blobs
+from tests.support.oracles import compute_costs, make_blobs
 
 DISTRIBUTIONS = {
     "normal": lambda rng, shape: rng.normal(size=shape),

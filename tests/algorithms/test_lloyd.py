@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from daskmeans import KMeans
-from tests.oracles import assert_consistent, compute_costs, make_blobs, run_lloyd
+from tests.support.oracles import assert_consistent, compute_costs, make_blobs, run_lloyd
 
 INPUTS = {
     "numpy": lambda X: X,

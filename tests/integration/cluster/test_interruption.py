@@ -13,10 +13,10 @@ import pytest
 from distributed import Client
 
 from daskmeans import KMeans
-from tests.cluster.faults import assert_identical, wait_until
-from tests.cluster.workload import PARAMETERS
+from tests.support.faults import assert_identical, wait_until
+from tests.support.workload import PARAMETERS
 
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).resolve().parents[2])}
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).resolve().parents[3])}
 
 
 @contextmanager
@@ -82,7 +82,7 @@ from distributed import Client
 from daskmeans import KMeans
 from daskmeans.points.graph import GraphPoints
 from daskmeans.io.readers import planning
-from tests.cluster.workload import CHUNK_ROWS, FEATURE_COUNT, PARAMETERS
+from tests.support.workload import CHUNK_ROWS, FEATURE_COUNT, PARAMETERS
 
 def reduce_or_die(points, reduction, regions=None, reduce=GraphPoints._reduce):
     if points.rows_read >= 9 * points.row_count:

@@ -7,7 +7,7 @@ from daskmeans.algorithms.sampling import draw_sample
 from daskmeans.algorithms.seeding import choose_initial_centers
 from daskmeans.points.local import MemoryPoints
 from daskmeans.points.metric import Metric
-from tests.oracles import make_blobs
+from tests.support.oracles import make_blobs
 
 
 def hold_rows(X, weights=None):

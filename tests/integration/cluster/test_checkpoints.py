@@ -12,8 +12,8 @@ import zarr
 
 from daskmeans import KMeans
 from daskmeans.estimators import resume
-from tests.cluster.faults import assert_identical
-from tests.cluster.workload import CHUNK_ROWS, FEATURE_COUNT, PARAMETERS
+from tests.support.faults import assert_identical
+from tests.support.workload import CHUNK_ROWS, FEATURE_COUNT, PARAMETERS
 
 
 @pytest.fixture

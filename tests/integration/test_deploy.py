@@ -14,7 +14,7 @@ import pytest
 import yaml
 import zarr
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 
 
 def write_script(path, body):

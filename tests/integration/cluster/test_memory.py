@@ -18,8 +18,8 @@ from daskmeans.io.opening import open_source
 from daskmeans.points import memory
 from daskmeans.points.loading import BlockLoader
 from daskmeans.points.memory import MEMORY_LIMIT_KEY, plan_memory
-from tests.cluster.faults import assert_identical, open_faulty_array, wait_until
-from tests.cluster.workload import CHUNK_COUNT, CHUNK_ROWS, PARAMETERS
+from tests.support.faults import assert_identical, open_faulty_array, wait_until
+from tests.support.workload import CHUNK_COUNT, CHUNK_ROWS, PARAMETERS
 
 MIB = 2**20
 

@@ -8,7 +8,7 @@ import zarr
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture

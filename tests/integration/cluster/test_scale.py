@@ -11,8 +11,8 @@ from distributed import Client
 from daskmeans import KMeans
 from daskmeans.execution.cluster import ClusterExecutor
 from daskmeans.io.opening import open_source
-from tests.cluster.faults import open_faulty_array
-from tests.cluster.workload import CHUNK_ROWS, FEATURE_COUNT, PARAMETERS
+from tests.support.faults import open_faulty_array
+from tests.support.workload import CHUNK_ROWS, FEATURE_COUNT, PARAMETERS
 
 
 @pytest.fixture
