@@ -46,7 +46,7 @@ def run_info(
 def is_model_file(path: str) -> bool:
     from zipfile import is_zipfile
 
-    from daskmeans.io.location import get_format
+    from daskmeans.io.formats import get_format
 
     return path.lower().endswith(".npz") or (get_format(path) is None and Path(path).is_file() and is_zipfile(path))
 

@@ -5,16 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from daskmeans.io.extras import import_extra
-
-FORMATS = {
-    "zarr": (".zarr", ".zip"),
-    "hdf5": (".h5", ".hdf5", ".hdf", ".he5", ".h5ad"),
-    "netcdf": (".nc", ".nc4"),
-    "npy": (".npy",),
-    "parquet": (".parquet", ".pq"),
-    "csv": (".csv", ".tsv", ".csv.gz", ".tsv.gz"),
-}
-"""The suffixes of each format."""
+from daskmeans.io.formats import get_format
 
 
 class Location(NamedTuple):
@@ -27,7 +18,7 @@ class Location(NamedTuple):
     name
         The array or column inside it, or ``""``.
     format
-        A key of `FORMATS`, or None if no path component has a known suffix. `url` is then the whole string.
+        A key of ``formats.FORMATS``, or None if no path component has a known suffix. `url` is then the whole string.
     """
 
     url: str
@@ -53,11 +44,6 @@ def parse_location(source: str | os.PathLike[str]) -> Location:
             if format_name == "zarr" or (is_local(text) and Path(location.url).is_file()):
                 break
     return location
-
-
-def get_format(file_name: str) -> str | None:
-    """Return the format that the suffix of `file_name` denotes."""
-    return next((name for name, suffixes in FORMATS.items() if file_name.lower().endswith(suffixes)), None)
 
 
 def is_local(url: str) -> bool:

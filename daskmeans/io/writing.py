@@ -12,8 +12,9 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from daskmeans.io.formats import FORMATS
 from daskmeans.io.labeled import get_coordinates
-from daskmeans.io.location import FORMATS, parse_location
+from daskmeans.io.location import parse_location
 from daskmeans.io.writers.blocks import is_text
 from daskmeans.io.writers.destination import Destination, contains_path, resolve_url
 from daskmeans.io.writers.output import Output
@@ -102,7 +103,7 @@ def _check_output(
 ) -> tuple[ModuleType, Destination]:
     url, name, format_name = parse_location(destination)
     if format_name is None or url.lower().endswith(_READ_ONLY_SUFFIXES):
-        suffixes = ", ".join(suffixes[0] for suffixes in FORMATS.values())
+        suffixes = ", ".join(row.suffixes[0] for row in FORMATS.values())
         raise ValueError(f"Cannot write {destination}: its suffix names no output format. Use one of {suffixes}.")
     if name and {"", ".", "..", *METADATA_NAMES} & set(name.split("/")):
         raise ValueError(f"Cannot write {destination}: {name!r} is not a valid array name.")

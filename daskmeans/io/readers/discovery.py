@@ -6,11 +6,11 @@ import posixpath
 import re
 from typing import Any
 
-from daskmeans.io.location import FORMATS, Location, get_filesystem, get_format, is_local, parse_location
+from daskmeans.io.formats import SIGNATURE_BYTES, get_format, identify_format
+from daskmeans.io.location import Location, get_filesystem, is_local, parse_location
 from daskmeans.io.readers.errors import translate_errors
 from daskmeans.io.readers.raw import open_file
 
-_SIGNATURES = {b"\x89HDF": "hdf5", b"\x93NUM": "npy", b"PAR1": "parquet"}
 _ZARR_GROUP_FILES = ("zarr.json", ".zgroup")
 
 
@@ -68,10 +68,7 @@ def _has_any_file(filesystem: Any, directory: str, names: tuple[str, ...]) -> bo
 
 def _identify_file(url: str) -> str:
     with open_file(url) as file:
-        if format_name := _SIGNATURES.get(file.read(4)):
-            return format_name
-    suffixes = ", ".join(suffix for group in FORMATS.values() for suffix in group)
-    raise ValueError(f"the format is not supported. Supported suffixes: {suffixes}")
+        return identify_format(file.read(SIGNATURE_BYTES))
 
 
 def _expand_glob(pattern: str) -> list[str]:

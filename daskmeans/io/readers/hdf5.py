@@ -187,6 +187,16 @@ class Hdf5Container(Container):
         )
 
 
+@contextmanager
+def open_container(url: str) -> Iterator[Hdf5Container]:
+    if url.lower().endswith(".nc"):
+        with translate_errors(url), open_file(url) as stream:
+            if stream.read(3) == b"CDF":
+                raise ValueError("it is a NetCDF3 file. Pass a variable of xarray.open_dataset")
+    with open_hdf5(url) as file:
+        yield Hdf5Container(file, url)
+
+
 def _read_encoded_chunks(dataset: h5py.Dataset, offsets: list[tuple[int, ...]]) -> list[tuple[int, Any]]:
     """Return each chunk's filter mask and bytes. One large buffer faults far fewer pages than one per chunk."""
     # Incompressible data grow slightly. Pages beyond the bytes that are read are never touched.

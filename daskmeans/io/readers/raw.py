@@ -1,14 +1,15 @@
 """Uncompressed arrays at a byte offset of a file: NPY, contiguous HDF5 and uncompressed Zarr chunks."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import IO
 
 import numpy as np
 
-from daskmeans.io.location import get_filesystem, is_local
+from daskmeans.io.location import Location, get_filesystem, is_local
 from daskmeans.io.readers.errors import translate_errors
-from daskmeans.io.readers.stored import Metadata, Selection, StoredArray, format_selection, get_selection_shape
+from daskmeans.io.readers.stored import Columns, Metadata, Selection, StoredArray, format_selection, get_selection_shape
 
 # Sizes of the requests for remote files: for scattered metadata, and for many small reads of adjacent data.
 _READAHEAD_BYTES, _CACHE_BLOCK_BYTES = 2**18, 2**21
@@ -68,7 +69,10 @@ class RawArray(StoredArray):
         return out.T if self.is_fortran_order else out
 
 
-def open_npy(url: str) -> RawArray:
+def open_npy(location: Location, columns: Columns, exclude: Collection[str]) -> RawArray:
+    url = location.url
+    if location.name:
+        raise ValueError(f"{url} has no array {location.name!r}: an NPY file holds one unnamed array.")
     with translate_errors(url), open_file(url) as file:
         is_version_1 = np.lib.format.read_magic(file) == (1, 0)
         read_header = np.lib.format.read_array_header_1_0 if is_version_1 else np.lib.format.read_array_header_2_0

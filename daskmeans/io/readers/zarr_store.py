@@ -6,7 +6,7 @@ import os
 import posixpath
 import threading
 from collections.abc import AsyncIterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -211,6 +211,10 @@ class ZarrContainer(Container):
         stored_count = sum(file[-1:].isdecimal() or file == "c" for file in names)
         count = math.prod(map(len, array.write_chunk_sizes)) if array.size else 0
         return describe_absent_chunks(name, stored_count, count, unit, array.fill_value)
+
+
+def open_container(url: str) -> AbstractContextManager[ZarrContainer]:
+    return nullcontext(ZarrContainer.from_url(url))
 
 
 def _build_array(metadata: Any, store_path: StorePath, config: Any = None) -> zarr.Array:
