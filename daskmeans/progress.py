@@ -1,144 +1,139 @@
-"""Progress of passes: a bar in terminals and notebooks, and plain lines in batch jobs."""
+"""Progress of passes and other stages: live bars in a terminal, and plain lines in notebooks and batch logs."""
 
 import itertools
 import math
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from rich.console import Console
+from typing import Self
 
 type Advance = Callable[[int], None]
-type Display = Callable[[_Pass], None]
 
-_LINE_INTERVAL_SECONDS = 10  # between lines during a pass
-_FINAL_LINE_INTERVAL_SECONDS = 1  # between lines for finished passes
-_NOTEBOOK_INTERVAL_SECONDS = 0.2
-_BAR_WIDTH = 20
-
-
-@dataclass
-class _Pass:
-    number: int
-    name: str
-    row_count: int
-    start_time: float
-    finished_count: int = 0
-
-    @property
-    def title(self) -> str:
-        return f"pass {self.number} ({self.name})"
-
-    @property
-    def fraction(self) -> float:
-        return self.finished_count / self.row_count
-
-    def describe_rate(self) -> str:
-        rate = self.finished_count / max(time.monotonic() - self.start_time, 1e-9)
-        remaining = timedelta(seconds=round((self.row_count - self.finished_count) / rate)) if rate else "unknown time"
-        return f"{self.fraction:.0%}, {rate:,.0f} rows/s, {remaining} remaining"
+_LOG_INTERVAL_SECONDS = 10  # between the lines of a running stage, so that a day's log stays below 10,000 lines
+_FINISHED_LOG_INTERVAL_SECONDS = 1  # between the lines of finished stages: a pass can take under a millisecond
+_NOTEBOOK_INTERVAL_SECONDS = 0.2  # Jupyter sends output to the browser at this interval.
+_BAR_WIDTH = 20  # leaves room for the title and the status in 80 columns
 
 
-_monitor: ContextVar[tuple[Display, Iterator[int]] | None] = ContextVar("monitor", default=None)
+def _describe_status(count: int, total: int | None, unit: str, seconds: float) -> str:
+    elapsed = f"{timedelta(seconds=round(seconds))} elapsed"
+    if total is None or not count:
+        return f"{count:,} {unit}, {elapsed}" if count else elapsed
+    rate = count / max(seconds, 1e-9)
+    remaining = timedelta(seconds=round(max(total - count, 0) / rate))
+    return f"{min(count / total, 1):.0%}, {rate:,.{0 if rate >= 10 else 2}f} {unit}/s, {remaining} remaining"
+
+
+class _Display:
+    """The running stages on standard error. Rich draws them in a terminal; in a notebook it would need ipywidgets."""
+
+    def __init__(self) -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TaskID, TextColumn
+
+        console = Console(stderr=True)
+        title, status = (TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[status]}"))
+        self._is_notebook = console.is_jupyter
+        self._is_live = console.is_interactive and not self._is_notebook
+        self._bars = Progress(
+            title, BarColumn(_BAR_WIDTH), status, console=console, redirect_stdout=False, disable=not self._is_live
+        )
+        self.pass_numbers = itertools.count(1)
+        self._lock = threading.Lock()
+        self._free_bars: list[TaskID] = []
+        self._finished_names: set[str] = set()
+        self._print_time = -math.inf if self._is_notebook else time.monotonic()
+        self._skipped_line, self._line_width = "", 0
+
+    def __enter__(self) -> Self:
+        self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_live:
+            self._bars.stop()
+        elif self._skipped_line:
+            self._print_line(self._skipped_line, 0)
+        if self._line_width:
+            print(file=sys.stderr, flush=True)
+
+    @contextmanager
+    def track(self, title: str, name: str, total: int | None, unit: str) -> Iterator[Advance]:
+        """Show a stage. It reuses the bar of one that has ended, because adding a bar redraws the terminal."""
+        start_time, count = time.monotonic(), 0
+
+        def advance(step: int, has_ended: bool = False) -> None:
+            nonlocal count
+            with self._lock:
+                count += step
+                status = _describe_status(count, count if has_ended else total, unit, time.monotonic() - start_time)
+                fraction = 1 if has_ended else count / (total or math.inf)
+                self._bars.update(bar, description=title, completed=fraction, status=status)
+                if not self._is_live and (has_ended or count != total):
+                    self._print_line(f"{title}: {status}", self._choose_interval(name, has_ended))
+
+        bar = self._free_bars.pop() if self._free_bars else self._bars.add_task(title, total=1, status="")
+        try:
+            advance(0)
+            yield advance
+            advance(0, has_ended=True)
+        finally:
+            self._free_bars.append(bar)
+
+    def _choose_interval(self, name: str, has_ended: bool) -> float:
+        """Return the time that must have passed since the last line. The first stage of each name always gets one."""
+        if has_ended and name not in self._finished_names:
+            self._finished_names.add(name)
+            return 0
+        if self._is_notebook:
+            return _NOTEBOOK_INTERVAL_SECONDS
+        return _FINISHED_LOG_INTERVAL_SECONDS if has_ended else _LOG_INTERVAL_SECONDS
+
+    def _print_line(self, line: str, interval_seconds: float) -> None:
+        if time.monotonic() < self._print_time + interval_seconds:
+            self._skipped_line = line
+            return
+        self._print_time, self._skipped_line = time.monotonic(), ""
+        if self._is_notebook:
+            self._line_width = max(self._line_width, len(line))
+        text = f"\r{line:<{self._line_width}}" if self._is_notebook else f"{line}\n"
+        print(text, end="", file=sys.stderr, flush=True)
+
+
+_display: ContextVar[_Display | None] = ContextVar("display", default=None)
 
 
 def is_progress_shown() -> bool:
-    return _monitor.get() is not None
-
-
-@contextmanager
-def track_pass(name: str, row_count: int) -> Iterator[Advance]:
-    """Yield a function that reports finished rows, if the caller is inside ``show_progress``."""
-    if (monitor := _monitor.get()) is None or not row_count:
-        yield lambda _: None
-        return
-    display, numbers = monitor
-    display(state := _Pass(next(numbers), name, row_count, time.monotonic()))
-
-    def advance(count: int) -> None:
-        if count:
-            state.finished_count += count
-            display(state)
-
-    yield advance
+    return _display.get() is not None
 
 
 @contextmanager
 def show_progress() -> Iterator[None]:
-    """Report each pass with its rate and remaining time on standard error."""
+    """Report each pass and stage with its rate and remaining time on standard error."""
     if is_progress_shown():
         yield
         return
-    from rich.console import Console
-
-    console = Console(stderr=True)
-    opened = _rewrite_line() if console.is_jupyter else _draw_bar(console) if console.is_interactive else _print_lines()
-    with opened as display:
-        token = _monitor.set((display, itertools.count(1)))
-        try:
-            yield
-        finally:
-            _monitor.reset(token)
+    with _Display() as display, _display.set(display):
+        yield
 
 
-@contextmanager
-def _print_lines() -> Iterator[Display]:
-    """Print a line at intervals, and after the first pass of each kind and the last pass."""
-    print_time, printed_names, skipped_line = time.monotonic(), set(), ""
-
-    def display(state: _Pass) -> None:
-        nonlocal print_time, skipped_line
-        if not state.finished_count:
-            return
-        line, interval = f"{state.title}: {state.describe_rate()}", float(_LINE_INTERVAL_SECONDS)
-        if state.fraction == 1:
-            interval = _FINAL_LINE_INTERVAL_SECONDS if state.name in printed_names else 0
-            printed_names.add(state.name)
-        skipped_line = line
-        if time.monotonic() >= print_time + interval:
-            print(line, file=sys.stderr, flush=True)
-            print_time, skipped_line = time.monotonic(), ""
-
-    try:
-        yield display
-    finally:
-        if skipped_line:
-            print(skipped_line, file=sys.stderr, flush=True)
+def track_pass(name: str, row_count: int) -> AbstractContextManager[Advance]:
+    """Yield a function that reports finished rows, if the caller is inside ``show_progress``."""
+    if (display := _display.get()) is None or not row_count:
+        return nullcontext(lambda _: None)
+    return display.track(f"pass {next(display.pass_numbers)} ({name})", name, row_count, "rows")
 
 
-@contextmanager
-def _rewrite_line() -> Iterator[Display]:
-    """Rewrite one line of a notebook's output. Rich's bar would need ipywidgets there."""
-    print_time, line = -math.inf, ""
+def track_stage(name: str, total: int | None = None, unit: str = "steps") -> AbstractContextManager[Advance]:
+    """Yield a function that reports finished work of a stage that is not a pass, from any thread.
 
-    def display(state: _Pass) -> None:
-        nonlocal print_time, line
-        bar = "#" * round(_BAR_WIDTH * state.fraction)
-        line = f"\r{state.title} [{bar:<{_BAR_WIDTH}}] {state.describe_rate()}".ljust(len(line))
-        if time.monotonic() >= print_time + _NOTEBOOK_INTERVAL_SECONDS:
-            print(line, end="", file=sys.stderr, flush=True)
-            print_time = time.monotonic()
-
-    try:
-        yield display
-    finally:
-        if line:
-            print(line, file=sys.stderr, flush=True)
-
-
-@contextmanager
-def _draw_bar(console: Console) -> Iterator[Display]:
-    from rich.progress import BarColumn, Progress, TextColumn
-
-    columns = TextColumn("{task.description}"), BarColumn(_BAR_WIDTH), TextColumn("{task.fields[status]}")
-    with Progress(*columns, console=console, redirect_stdout=False) as bar:
-        task = bar.add_task("starting", total=None, status="")
-        yield lambda state: bar.update(
-            task, description=state.title, total=1, completed=state.fraction, status=state.describe_rate()
-        )
+    `total` is the expected amount of work in `unit`, or None if it is unknown. The stage may end before reaching it.
+    Stages and passes can be nested.
+    """
+    if (display := _display.get()) is None:
+        return nullcontext(lambda _: None)
+    return display.track(name, name, total or None, unit)

@@ -1,31 +1,28 @@
 """The interface that runs a graph, and its implementation for Dask's local schedulers."""
 
 import sys
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import dask
 import dask.threaded
 from dask.callbacks import Callback
 from dask.system import CPU_COUNT
 
-from daskmeans.execution.graphs import Graph, select_tasks
+from daskmeans.execution.dask_internals import create_thread_pool
+from daskmeans.execution.graphs import Graph, Receiver, Reporter, select_tasks
 
 if TYPE_CHECKING:
     from distributed import Client
 
-    from daskmeans.execution.cluster import ClusterExecutor
-
-type Receiver = Callable[[Hashable, Any], None]
-type Reporter = Callable[[Hashable], None]
+    from daskmeans.execution.cluster_executor import ClusterExecutor
 
 
-class Executor(ABC):
-    client: Client | None = None
+class Executor(Protocol):
+    @property
+    def client(self) -> Client | None: ...
 
-    @abstractmethod
     def compute(
         self, graph: Graph, keys: Sequence[Hashable], receive: Receiver, tracked: Collection[Hashable], report: Reporter
     ) -> None:
@@ -34,13 +31,21 @@ class Executor(ABC):
         Both are called once per key, in any order, in the calling thread.
         """
 
+    def close(self) -> None:
+        """Release what the executor has kept between computations."""
 
-class LocalExecutor(Executor):
+
+class LocalExecutor:
     """Runs graphs with `get`. Dask's threaded scheduler gets `thread_count` threads."""
+
+    client = None
 
     def __init__(self, get: Callable[..., Any]) -> None:
         self.get = get
         self.thread_count: int = dask.config.get("num_workers", None) or CPU_COUNT
+
+    def close(self) -> None:
+        """Do nothing: a local scheduler keeps no results."""
 
     @property
     def uses_threads(self) -> bool:
@@ -59,12 +64,12 @@ class LocalExecutor(Executor):
 
         options: dict[str, Any] = {}
         if self.get in dask.base.named_schedulers.values():  # A custom function need not accept options.
-            # Passed as an argument, the callback cannot reach another thread's computation.
-            options["callbacks"] = [Callback(posttask=report_once)._callback, *Callback.active]
+            # The fourth function is `posttask`. Passed as an argument, it cannot reach another thread's computation.
+            options["callbacks"] = [(None, None, None, report_once, None), *Callback.active]
         with ExitStack() as stack:
             if self.uses_threads:
                 # Leaving the pool waits for running tasks, so that none writes after an error's clean-up.
-                options["pool"] = stack.enter_context(dask.threaded.ContextAwareThreadPoolExecutor(self.thread_count))
+                options["pool"] = stack.enter_context(create_thread_pool(self.thread_count))
             values = self.get(select_tasks(graph, keys), list(keys), **options)
         for key in unreported:
             report(key)
@@ -79,7 +84,7 @@ def find_executor() -> LocalExecutor | ClusterExecutor:
     get = None if is_default else dask.base.get_scheduler()
     client: Any = getattr(get, "__self__", None)
     if hasattr(client, "scheduler_info"):
-        from daskmeans.execution.cluster import ClusterExecutor
+        from daskmeans.execution.cluster_executor import ClusterExecutor
 
         return ClusterExecutor(client)
     return LocalExecutor(get or dask.threaded.get)

@@ -3,7 +3,6 @@
 import errno
 import logging
 import sys
-import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -55,6 +54,7 @@ def check_cancellation() -> None:
         return
     from distributed import Reschedule
 
-    task = worker.state.tasks.get(worker.active_threads.get(threading.get_ident()))
-    if task is not None and task.state == "cancelled":
+    from daskmeans.execution.dask_internals import is_current_task_cancelled
+
+    if is_current_task_cancelled(worker):
         raise Reschedule  # Unlike an error, this is harmless if the scheduler has requested the task again.

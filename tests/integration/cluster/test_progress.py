@@ -8,7 +8,7 @@ import pytest
 from sklearn.callback import FitCallback, ProgressBar, ScoringMonitor
 
 from daskmeans import KMeans, progress
-from daskmeans.progress import show_progress, track_pass
+from daskmeans.progress import show_progress, track_pass, track_stage
 from tests.support.workload import PARAMETERS
 
 FINAL_STATUS = r"100%, [\d,]+ rows/s, 0:00:00 remaining"
@@ -48,6 +48,21 @@ def test_short_passes_print_one_line_per_second(clock, capsys):
     assert re.findall(r"pass (\d+)", capsys.readouterr().err) == ["1", "1025", "2000"]
 
 
+def test_stages_need_no_total_and_can_be_nested(clock, capsys):
+    with show_progress(), track_stage("search", unit="rounds") as advance_search:
+        clock.seconds += 10
+        advance_search(2)
+        with track_stage("splits", 1000, "clusters") as advance:
+            clock.seconds += 10
+            advance(250)
+    assert capsys.readouterr().err.splitlines() == [
+        "search: 2 rounds, 0:00:10 elapsed",
+        "splits: 25%, 25 clusters/s, 0:00:30 remaining",
+        "splits: 100%, 25 clusters/s, 0:00:00 remaining",
+        "search: 100%, 0.10 rounds/s, 0:00:00 remaining",
+    ]
+
+
 @pytest.mark.parametrize("scheduler", ["threads", "cluster"])
 @pytest.mark.usefixtures("residency")
 def test_fit_reports_each_stage(request, store_path, capsys, scheduler):
@@ -75,7 +90,7 @@ def test_terminal_gets_a_bar(rows, capsys, monkeypatch):
 def test_notebook_gets_one_rewritten_line(rows, capsys, monkeypatch):
     monkeypatch.setattr("builtins.get_ipython", type("ZMQInteractiveShell", (), {}), raising=False)
     KMeans(**PARAMETERS, verbose=True).fit(rows)
-    assert re.fullmatch(rf"(\r[^\r\n]+)*\rpass \d+ \(lloyd\) \[#{{20}}\] {FINAL_STATUS} *\n", capsys.readouterr().err)
+    assert re.fullmatch(rf"(\r[^\r\n]+)*\rpass \d+ \(lloyd\): {FINAL_STATUS} *\n", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("algorithm", ["lloyd", "auto"])

@@ -90,7 +90,7 @@ def test_four_worker_deaths_under_one_task(client, faulty_array, faults, fit_und
 
 def test_task_that_always_kills_its_worker_ends_the_fit(client, cluster, faulty_array, faults, monkeypatch):
     monkeypatch.setattr(cluster.scheduler, "allowed_failures", 0)
-    monkeypatch.setattr("daskmeans.execution.resubmission.MAX_RESUBMISSIONS", 1)
+    monkeypatch.setattr("daskmeans.execution.cluster_executor.MAX_RESUBMISSIONS", 1)
     faults.inject("kill", 0, count=100)
     with pytest.raises(RuntimeError, match=r"daskmeans-\w+.* lost its worker in each of 2 submissions.*memory"):
         KMeans(**PARAMETERS).fit(faulty_array)
