@@ -93,7 +93,6 @@ class InputOptions:
             source = open_named_features(path, feature_names, **options)
         else:
             source = drop_identifier_columns(open_source(path, **options))
-        source.notes = [note for note in source.notes if not note.startswith("Skipped columns:")]  # Commands list them.
         weight_values = open_column(path, weight_column, source) if weight_column else weights
         return Inputs(
             source,

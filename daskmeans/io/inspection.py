@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from daskmeans.io.readers.array_source import ArraySource, build_array_source
-from daskmeans.io.readers.combined import ConcatenatedArray
-from daskmeans.io.readers.planning import get_largest_chunk
+from daskmeans.io.arrays.array_source import ArraySource, build_array_source
+from daskmeans.io.arrays.chunking import get_largest_chunk
+from daskmeans.io.arrays.combined import ConcatenatedArray
 from daskmeans.io.source import Source
 
 _IDENTIFIER_WORDS = {"id", "idx", "index", "key", "uid", "uuid", "guid", "rowid", "identifier"}
@@ -27,7 +27,7 @@ def describe_source(source: Source) -> dict[str, Any]:
         "block_count": int(np.prod([len(sizes) for sizes in source.row_chunks])),
         "columns": source.feature_names and list(source.feature_names),
         "skipped_columns": source.skipped_columns,
-        "notes": source.notes,
+        "notes": list(source.notes),
     }
     if isinstance(source, ArraySource):
         array, metadata = source.array, source.array.metadata
@@ -41,7 +41,7 @@ def describe_source(source: Source) -> dict[str, Any]:
             "chunks": None if set(first_file.chunks) == {1} else chunk_shape,
             "files": [
                 {"path": path, "row_count": length * rows_per_index if source.feature_axis else source.row_count}
-                for path, length in metadata.files
+                for path, length in source.files
             ],
         }
     return description
@@ -66,10 +66,10 @@ def drop_identifier_columns(source: Source) -> Source:
         source.array.select_columns(None, identifiers, source.feature_axis), source.feature_axis
     )
     result.skipped_columns = source.skipped_columns | dict.fromkeys(identifiers, "identifier")
-    result.notes = source.notes + [
+    result.notes = source.notes + tuple(
         f"Column {name!r} is left out as an identifier (ID-like name, unique values). To use it, list it in --columns."
         for name in identifiers
-    ]
+    )
     result.opening_passes = source.opening_passes + len(rows) / source.row_count
     return result
 

@@ -3,19 +3,21 @@
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
-from daskmeans.io.readers.alignment import broadcast_graph, broadcast_stored, match_axes
-from daskmeans.io.readers.array_source import ArraySource, build_array_source
-from daskmeans.io.readers.combined import ConcatenatedArray
+from daskmeans.io.arrays.alignment import broadcast_graph, broadcast_stored, match_axes
+from daskmeans.io.arrays.array_source import ArraySource, build_array_source
+from daskmeans.io.arrays.axes import check_dtype, find_feature_axis
+from daskmeans.io.arrays.combined import ConcatenatedArray
+from daskmeans.io.arrays.dask_graph import GraphArray, build_graph_source
+from daskmeans.io.arrays.stored import Columns
 from daskmeans.io.readers.dispatch import Opened, open_companion, open_input
-from daskmeans.io.readers.graph import GraphArray, build_graph_source
-from daskmeans.io.readers.stored import Columns
-from daskmeans.io.readers.validation import check_dtype, find_feature_axis
+from daskmeans.io.redaction import redact_errors
 from daskmeans.io.source import GraphSource, Source
 
 if TYPE_CHECKING:
     import dask.array as da
 
 
+@redact_errors()
 def open_array(source: Any, *, columns: Columns = None, exclude: Collection[str] = ()) -> da.Array:
     """Open a file, store, URL or glob as a lazy Dask array.
 
@@ -45,13 +47,14 @@ def open_array(source: Any, *, columns: Columns = None, exclude: Collection[str]
     >>> open_array(path).shape
     (100, 3)
     """
-    from daskmeans.io.readers.lazy import wrap_stored_array
+    from daskmeans.io.arrays.lazy import wrap_stored_array
 
     opened = open_input(source, columns, exclude)
     opened = _select_columns(opened, columns, exclude, len(opened.shape) - 1)
     return opened.array if isinstance(opened, GraphArray) else wrap_stored_array(opened)
 
 
+@redact_errors()
 def open_source(
     X: Any, *, feature_axis: int | str | None = None, columns: Columns = None, exclude: Collection[str] = ()
 ) -> Source:
@@ -63,12 +66,10 @@ def open_source(
     if axis == 0 and isinstance(opened, ConcatenatedArray):
         raise ValueError(f"The files of {opened.name} are concatenated along axis 0, which cannot be feature_axis.")
     opened = _select_columns(opened, columns, exclude, axis)
-    source = build_graph_source(opened, axis) if isinstance(opened, GraphArray) else build_array_source(opened, axis)
-    if columns is None and (skipped := [item for item in source.skipped_columns.items() if item[0] not in exclude]):
-        source.notes.append(f"Skipped columns: {', '.join(f'{name} ({reason})' for name, reason in skipped)}.")
-    return source
+    return build_graph_source(opened, axis) if isinstance(opened, GraphArray) else build_array_source(opened, axis)
 
 
+@redact_errors()
 def open_weights(sample_weight: Any, source: Source) -> Source:
     """Open one weight per row of `source`, as a source with one feature and the same `row_chunks`.
 
@@ -79,7 +80,7 @@ def open_weights(sample_weight: Any, source: Source) -> Source:
     opened = open_input(sample_weight, None, ())
     axes = match_axes(opened, source, "sample_weight")
     fields: dict[str, Any] = {"name": "sample_weight", "row_chunks": source.row_chunks, "feature_count": 1}
-    fields["notes"] = list(opened.metadata.notes)
+    fields["notes"] = opened.metadata.notes
     weights: Source
     if isinstance(opened, GraphArray):
         array = broadcast_graph(opened.array, axes, (*source.row_chunks, (1,)))
@@ -91,12 +92,13 @@ def open_weights(sample_weight: Any, source: Source) -> Source:
     return weights
 
 
+@redact_errors()
 def open_column(X: Any, name: str, source: Source, *, is_verbatim: bool = False) -> da.Array:
     """Open the column or sibling dataset `name` of `X`, of any dtype, with the `row_chunks` of its `source`.
 
     If `is_verbatim`, a CSV column is text even if it looks like numbers, so that the identifier 001 stays 001.
     """
-    from daskmeans.io.readers.lazy import wrap_stored_array
+    from daskmeans.io.arrays.lazy import wrap_stored_array
 
     opened = open_companion(X, source.array if isinstance(source, ArraySource) else None, name, is_verbatim)
     axes = match_axes(opened, source, name)

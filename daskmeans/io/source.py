@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from daskmeans.io.labeled import Coordinates
+from daskmeans.io.redaction import redact_urls
 
 if TYPE_CHECKING:
     import dask.array as da
@@ -27,13 +28,48 @@ values that the source declares missing, or a ``scipy.sparse.csr_array`` without
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class Source(ABC):
-    """Metadata of a data set. Opening one reads no rows, except as `opening_passes` records.
+class Metadata:
+    """What only the client needs to know about an array or a source.
+
+    Attributes
+    ----------
+    format
+        The format and its compression, for display.
+    coordinates
+        Dimension names and coordinates, if there are any: of every axis of an array, and of the row axes of a source.
+    feature_names
+        The names of the features. Those of an array belong to its last axis, and make it the default feature axis.
+    skipped_columns
+        The columns of a table that are not features, each with the reason.
+    files
+        The URL of each file, with its length along the axis on which the files are joined.
+    notes
+        Findings that users must see, such as the number of absent chunks. ``fit`` logs them as warnings.
+    opening_passes
+        Passes over the rows that opening cost: 1 for CSV and for unknown Dask chunk sizes.
+    table
+        The table whose columns the features are, if any.
+    """
+
+    format: str = "memory"
+    coordinates: Coordinates | None = None
+    feature_names: tuple[str, ...] | None = None
+    skipped_columns: dict[str, str] = field(default_factory=dict)
+    files: tuple[tuple[str, int], ...] = ()
+    notes: tuple[str, ...] = ()
+    opening_passes: float = 0.0
+    table: Any = None
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Source(Metadata, ABC):
+    """A data set as rows of features. Opening one reads no rows, except as `opening_passes` records.
 
     Attributes
     ----------
     name
-        The source string, or the type name of an object, for messages.
+        The source string, or the type name of an object, for messages. It has no credentials, nor have `notes` and
+        `files`.
     row_chunks
         Block sizes along each row axis, in Dask's notation. 2-D input has one row axis; N-D input has every axis
         but the feature axis, and its rows are numbered in C order. The sizes are positive and depend on the
@@ -42,14 +78,6 @@ class Source(ABC):
         The dtype of the values after decoding.
     row_bytes
         Mean decoded size of a row. It defaults to the dense size; sparse sources set it.
-    coordinates
-        Dimension names and coordinates of the row axes, if the source has them.
-    notes
-        Findings that users must see, such as the number of absent chunks. ``fit`` logs them as warnings.
-    opening_passes
-        Passes over the rows that opening cost: 1 for CSV and for unknown Dask chunk sizes.
-    skipped_columns
-        The columns of a table that are not features, each with the reason.
     """
 
     name: str
@@ -58,14 +86,11 @@ class Source(ABC):
     dtype: np.dtype
     is_sparse: bool = False
     row_bytes: float = 0.0
-    feature_names: tuple[str, ...] | None = None
-    coordinates: Coordinates | None = None
-    notes: list[str] = field(default_factory=list)
-    opening_passes: float = 0.0
-    skipped_columns: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.row_bytes = self.row_bytes or self.feature_count * self.dtype.itemsize
+        self.name, self.notes = redact_urls(self.name), tuple(map(redact_urls, self.notes))
+        self.files = tuple((redact_urls(url), length) for url, length in self.files)
 
     @property
     def row_shape(self) -> tuple[int, ...]:

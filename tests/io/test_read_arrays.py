@@ -111,7 +111,7 @@ def test_zarr_layouts(small_blocks, tmp_path, layout):
     array = write_zarr(tmp_path / "x.zarr", make_values((300, 6)), **ZARR_LAYOUTS[layout])
     for data in (tmp_path / "x.zarr", array):
         source = open_source(data)
-        assert source.notes == []
+        assert source.notes == ()
         assert_rows_equal(source, array[...])
     np.testing.assert_array_equal(open_array(tmp_path / "x.zarr"), array[...])
 
@@ -218,7 +218,7 @@ def test_cf_encodings_match_xarray(tmp_path, target, encoding):
 
 @pytest.mark.parametrize("suffix", ["h5ad", "zarr", "zarr.zip"])
 def test_anndata_matrices_and_columns(small_blocks, monkeypatch, tmp_path, suffix):
-    monkeypatch.setattr("daskmeans.io.readers.sparse._CSC_BLOCK_BYTES", 4096)
+    monkeypatch.setattr("daskmeans.io.arrays.sparse._CSC_BLOCK_BYTES", 4096)
     matrix = sparse.random_array((200, 30), density=0.2, rng=0, format="csr", dtype="f4")
     table = pd.DataFrame({"batch": pd.Categorical(["a", "b"] * 100)}, [f"cell{index}" for index in range(200)])
     cells = anndata.AnnData(matrix, table, layers={"csc": matrix.tocsc()}, obsm={"pca": make_values((200, 4))})
@@ -356,7 +356,7 @@ def test_zip_archive_with_a_top_level_directory(tmp_path):
         for path in (tmp_path / "x.zarr").rglob("*"):
             archive.write(path, path.relative_to(tmp_path))
     source = open_source(tmp_path / "x.zip")
-    assert source.notes == []
+    assert source.notes == ()
     assert_rows_equal(source, values)
 
 
@@ -417,7 +417,7 @@ def test_s3_sources(small_blocks, tmp_path, s3_filesystem, s3_bucket):
     s3_filesystem.put(f"{tmp_path}/", f"{s3_bucket}/lake", recursive=True)
     for name in ("x.zarr", "x.zarr.zip", "part-*.npy", "part-*.h5/x", "part-*.parquet", "part-*.csv"):
         source = open_source(f"{s3_bucket}/lake/{name}")
-        assert source.notes == []
+        assert source.notes == ()
         assert_rows_equal(source, values)
     for name in ("absent.zarr", "absent-*.npy", "absent"):
         with pytest.raises(FileNotFoundError, match="absent"):

@@ -54,7 +54,6 @@ def test_numeric_columns_are_the_features(table, frame):
     source = open_source(table)
     assert source.feature_names == ("customer_id", "age", "income", "is_member")
     assert source.skipped_columns["city"] == "not numeric"
-    assert "city (not numeric)" in source.notes[0]
     assert_rows_equal(source, select_values(frame, source.feature_names))
 
 

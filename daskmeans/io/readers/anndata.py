@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from daskmeans.io.arrays.stored import Selection, StoredArray, get_fields
 from daskmeans.io.readers.container import Container, Node
-from daskmeans.io.readers.stored import Selection, StoredArray, get_fields
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -38,7 +38,7 @@ def is_anndata(node: Node | None) -> bool:
 
 
 def open_sparse_matrix(container: Container, path: str, node: Node) -> StoredArray:
-    from daskmeans.io.readers.sparse import open_compressed_matrix
+    from daskmeans.io.arrays.sparse import open_compressed_matrix
 
     data, indices, indptr = (_open_child(container, path, name) for name in ("data", "indices", "indptr"))
     shape, is_row_major = tuple(map(int, node.attributes["shape"])), node.attributes["encoding-type"] == "csr_matrix"

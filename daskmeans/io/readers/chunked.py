@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numcodecs import Blosc, Zstd
 
-from daskmeans.io.readers.planning import intersect_chunks
-from daskmeans.io.readers.stored import Selection
+from daskmeans.io.arrays.chunking import intersect_chunks
+from daskmeans.io.arrays.stored import Selection
 
 type Decompressor = Callable[[Any, np.ndarray], None]
 """A function that decompresses a buffer into a byte array of exactly the decoded size, without the GIL."""

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from daskmeans.io.readers.stored import StoredArray
+from daskmeans.io.arrays.stored import StoredArray
 
 
 class Node(NamedTuple):

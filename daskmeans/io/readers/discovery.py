@@ -8,7 +8,7 @@ from typing import Any
 
 from daskmeans.io.formats import SIGNATURE_BYTES, get_format, identify_format
 from daskmeans.io.location import Location, get_filesystem, is_local, parse_location
-from daskmeans.io.readers.errors import translate_errors
+from daskmeans.io.read_errors import translate_errors
 from daskmeans.io.readers.raw import open_file
 
 _ZARR_GROUP_FILES = ("zarr.json", ".zgroup")

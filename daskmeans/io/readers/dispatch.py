@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from daskmeans.io.readers.combined import ConcatenatedArray, concatenate_arrays
-from daskmeans.io.readers.graph import GraphArray, open_graph_array
-from daskmeans.io.readers.memory import open_memory_array
-from daskmeans.io.readers.stored import Columns, StoredArray
+from daskmeans.io.arrays.combined import ConcatenatedArray, concatenate_arrays
+from daskmeans.io.arrays.dask_graph import GraphArray, open_graph_array
+from daskmeans.io.arrays.stored import Columns, StoredArray, open_memory_array
 from daskmeans.io.readers.tables import TableArray, open_table_column
 
 type Opened = StoredArray | GraphArray
@@ -28,10 +27,10 @@ def open_input(data: Any, columns: Columns, exclude: Collection[str], has_featur
 
         return open_path(data, columns, exclude)
     if _is_instance(data, "dask.array", "Array"):
-        stored = data.get_stored() if _is_instance(data, "daskmeans.io.readers.lazy", "OpenedArray") else None
+        stored = data.get_stored() if _is_instance(data, "daskmeans.io.arrays.lazy", "OpenedArray") else None
         return stored or open_graph_array(data, "Dask array")
     if _is_instance(data, "scipy.sparse", "sparray", "spmatrix") or _is_instance(data, "sparse", "SparseArray"):
-        from daskmeans.io.readers.sparse import open_memory_sparse
+        from daskmeans.io.arrays.sparse import open_memory_sparse
 
         return open_memory_sparse(data, name)
     if container := _get_container(data):
@@ -51,7 +50,7 @@ def open_input(data: Any, columns: Columns, exclude: Collection[str], has_featur
         if data.X is None:
             raise ValueError("The AnnData object has no X. Pass one of its layers or obsm entries.")
         opened = open_input(data.X, None, ())
-        opened.metadata.column_names = tuple(map(str, data.var_names))
+        opened.metadata.feature_names = tuple(map(str, data.var_names))
         return opened
     if _is_instance(data, "anndata.abc", "CSRDataset", "CSCDataset"):
         return open_input(data.group, None, ())

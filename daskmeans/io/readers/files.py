@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from daskmeans.io.arrays.combined import concatenate_arrays
+from daskmeans.io.arrays.stored import Columns, StoredArray
 from daskmeans.io.formats import FORMATS
 from daskmeans.io.location import Location, is_local, parse_location
-from daskmeans.io.readers.combined import concatenate_arrays
 from daskmeans.io.readers.discovery import find_locations
 from daskmeans.io.readers.hierarchy import open_member, open_sibling
-from daskmeans.io.readers.stored import Columns, StoredArray
 
 # Opening a remote file mostly waits for the network.
 _REMOTE_THREAD_COUNT = 32

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from daskmeans.io.readers.graph import GraphArray
-from daskmeans.io.readers.stored import Columns, Metadata, StoredArray
+from daskmeans.io.arrays.dask_graph import GraphArray
+from daskmeans.io.arrays.stored import Columns, StoredArray
 from daskmeans.io.readers.tables import (
     Column,
     Table,
@@ -17,6 +17,7 @@ from daskmeans.io.readers.tables import (
     join_columns,
     open_table,
 )
+from daskmeans.io.source import Metadata
 
 _NAME = "DataFrame"
 
@@ -89,7 +90,7 @@ def _describe_frame(frame: Any) -> tuple[Any, dict[str, Column]]:
 def _drop_positional_names(metadata: Metadata, frame: Any) -> Metadata:
     """Follow scikit-learn: only string labels are feature names."""
     is_named = all(isinstance(label, str) for label in frame.columns.tolist())
-    return metadata if is_named else replace(metadata, column_names=None)
+    return metadata if is_named else replace(metadata, feature_names=None)
 
 
 def _describe_dtype(dtype: Any) -> Column:

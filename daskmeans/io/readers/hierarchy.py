@@ -4,12 +4,12 @@ import posixpath
 from collections.abc import Collection
 from dataclasses import replace
 
+from daskmeans.io.arrays.combined import stack_arrays
+from daskmeans.io.arrays.conventions import decode_array, get_referenced_names
+from daskmeans.io.arrays.stored import Columns, StoredArray
 from daskmeans.io.labeled import Coordinates, Variable
 from daskmeans.io.readers import anndata
-from daskmeans.io.readers.combined import stack_arrays
 from daskmeans.io.readers.container import Container, Node, is_sparse_matrix
-from daskmeans.io.readers.conventions import decode_array, get_referenced_names
-from daskmeans.io.readers.stored import Columns, StoredArray
 
 _LISTING_LIMIT = 30
 
@@ -34,7 +34,7 @@ def open_member(container: Container, path: str, columns: Columns, exclude: Coll
     array.metadata = replace(
         array.metadata,
         coordinates=_read_coordinates(container, path, node),
-        column_names=anndata.read_variable_names(container, path),
+        feature_names=anndata.read_variable_names(container, path),
     )
     return array
 

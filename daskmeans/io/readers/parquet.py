@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from daskmeans.io.arrays.chunking import intersect_chunks
+from daskmeans.io.arrays.stored import format_selection
 from daskmeans.io.extras import import_extra
 from daskmeans.io.location import is_local
+from daskmeans.io.read_errors import translate_errors
 from daskmeans.io.readers.arrow import convert_column, get_numpy_dtype, is_list_type, pa
-from daskmeans.io.readers.errors import translate_errors
-from daskmeans.io.readers.planning import intersect_chunks
 from daskmeans.io.readers.raw import open_file
-from daskmeans.io.readers.stored import format_selection
 from daskmeans.io.readers.tables import Column, Table, check_distinct_names
 
 pq = import_extra("pyarrow.parquet", "tables")

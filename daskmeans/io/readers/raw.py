@@ -7,9 +7,10 @@ from typing import IO
 
 import numpy as np
 
+from daskmeans.io.arrays.stored import Columns, Selection, StoredArray, format_selection, get_selection_shape
 from daskmeans.io.location import Location, get_filesystem, is_local
-from daskmeans.io.readers.errors import translate_errors
-from daskmeans.io.readers.stored import Columns, Metadata, Selection, StoredArray, format_selection, get_selection_shape
+from daskmeans.io.read_errors import translate_errors
+from daskmeans.io.source import Metadata
 
 # Sizes of the requests for remote files: for scattered metadata, and for many small reads of adjacent data.
 _READAHEAD_BYTES, _CACHE_BLOCK_BYTES = 2**18, 2**21

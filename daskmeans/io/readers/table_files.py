@@ -2,9 +2,10 @@
 
 from collections.abc import Collection
 
+from daskmeans.io.arrays.stored import Columns, StoredArray
 from daskmeans.io.location import Location
-from daskmeans.io.readers.stored import Columns, Metadata, StoredArray
 from daskmeans.io.readers.tables import open_table
+from daskmeans.io.source import Metadata
 
 
 def open_parquet_file(location: Location, columns: Columns, exclude: Collection[str]) -> StoredArray:

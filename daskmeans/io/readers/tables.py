@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskmeans.io.readers.stored import (
+from daskmeans.io.arrays.stored import (
     AxisChunks,
     Columns,
-    Metadata,
     Selection,
     StoredArray,
     find_column_indices,
     format_names,
     mask_values,
 )
+from daskmeans.io.source import Metadata
 
 
 class Column(NamedTuple):
@@ -100,7 +100,7 @@ class TableColumn(StoredArray):
 
 def open_table(table: Table, metadata: Metadata, columns: Columns, exclude: Collection[str]) -> TableArray:
     names, dtype, metadata = choose_features(table.name, table.schema, metadata, columns, exclude)
-    feature_count = len(metadata.column_names or ())
+    feature_count = len(metadata.feature_names or ())
     return TableArray(
         name=table.name,
         shape=(table.row_count, feature_count),
@@ -165,7 +165,7 @@ def choose_features(
     if any(schema[name].is_nullable for name in names):
         dtype = np.result_type(dtype, np.float32)
     feature_names = tuple(feature for name in names for feature in _get_feature_names(name, schema[name]))
-    return tuple(names), dtype, replace(metadata, column_names=feature_names, skipped_columns=skipped)
+    return tuple(names), dtype, replace(metadata, feature_names=feature_names, skipped_columns=skipped)
 
 
 def check_distinct_names(source_name: str, names: Sequence[str]) -> None:

@@ -6,13 +6,20 @@ from typing import Any
 
 import numpy as np
 
+from daskmeans.io.arrays.combined import describe_stack, stack_arrays
+from daskmeans.io.arrays.conventions import build_decoder, decode_array, get_referenced_names
+from daskmeans.io.arrays.dask_graph import GraphArray, open_graph_array
+from daskmeans.io.arrays.stored import (
+    Columns,
+    Selection,
+    StoredArray,
+    format_names,
+    format_selection,
+    open_memory_array,
+)
 from daskmeans.io.labeled import Coordinates, Variable
-from daskmeans.io.readers.combined import describe_stack, stack_arrays
-from daskmeans.io.readers.conventions import build_decoder, decode_array, get_referenced_names
-from daskmeans.io.readers.errors import translate_errors
-from daskmeans.io.readers.graph import GraphArray, open_graph_array
-from daskmeans.io.readers.memory import open_memory_array
-from daskmeans.io.readers.stored import Columns, Metadata, Selection, StoredArray, format_names, format_selection
+from daskmeans.io.read_errors import translate_errors
+from daskmeans.io.source import Metadata
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

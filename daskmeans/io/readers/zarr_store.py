@@ -17,14 +17,8 @@ from zarr.core.sync import sync
 from zarr.errors import NodeNotFoundError, NodeTypeValidationError
 from zarr.storage import FsspecStore, LocalStore, StorePath, ZipStore
 
-from daskmeans.io.location import get_filesystem, is_local
-from daskmeans.io.readers import chunked
-from daskmeans.io.readers.container import Container, Node, describe_absent_chunks
-from daskmeans.io.readers.errors import translate_errors
-from daskmeans.io.readers.planning import check_decoded_size, get_largest_chunk
-from daskmeans.io.readers.raw import read_raw
-from daskmeans.io.readers.stored import (
-    Metadata,
+from daskmeans.io.arrays.chunking import check_decoded_size, get_largest_chunk
+from daskmeans.io.arrays.stored import (
     Selection,
     StoredArray,
     format_selection,
@@ -32,7 +26,12 @@ from daskmeans.io.readers.stored import (
     get_fields,
     get_selection_shape,
 )
-from daskmeans.io.source import BLOCK_BYTES
+from daskmeans.io.location import get_filesystem, is_local
+from daskmeans.io.read_errors import translate_errors
+from daskmeans.io.readers import chunked
+from daskmeans.io.readers.container import Container, Node, describe_absent_chunks
+from daskmeans.io.readers.raw import read_raw
+from daskmeans.io.source import BLOCK_BYTES, Metadata
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 

@@ -11,8 +11,8 @@ import h5py
 import numpy as np
 import zarr
 
+from daskmeans.io.arrays.stored import StoredArray
 from daskmeans.io.location import Location, parse_location
-from daskmeans.io.readers.stored import StoredArray
 
 
 class InputCollector(cloudpickle.Pickler):

@@ -33,8 +33,8 @@ def client(cluster):
 @pytest.fixture(autouse=True)
 def _plan_small_blocks(monkeypatch):
     """Plan blocks of one chunk."""
-    for module in ("graph", "planning"):
-        monkeypatch.setattr(f"daskmeans.io.readers.{module}.BLOCK_BYTES", CHUNK_ROWS * FEATURE_COUNT * 8)
+    for module in ("dask_graph", "chunking"):
+        monkeypatch.setattr(f"daskmeans.io.arrays.{module}.BLOCK_BYTES", CHUNK_ROWS * FEATURE_COUNT * 8)
 
 
 @pytest.fixture(scope="package")

@@ -81,7 +81,7 @@ import os, signal, sys
 from distributed import Client
 from daskmeans import KMeans
 from daskmeans.points.graph import GraphPoints
-from daskmeans.io.readers import planning
+from daskmeans.io.arrays import chunking
 from tests.support.workload import CHUNK_ROWS, FEATURE_COUNT, PARAMETERS
 
 def reduce_or_die(points, reduction, regions=None, reduce=GraphPoints._reduce):
@@ -89,7 +89,7 @@ def reduce_or_die(points, reduction, regions=None, reduce=GraphPoints._reduce):
         os.kill(os.getpid(), signal.SIGKILL)
     return reduce(points, reduction, regions)
 
-planning.BLOCK_BYTES, GraphPoints._reduce = CHUNK_ROWS * FEATURE_COUNT * 8, reduce_or_die
+chunking.BLOCK_BYTES, GraphPoints._reduce = CHUNK_ROWS * FEATURE_COUNT * 8, reduce_or_die
 with Client(sys.argv[1]):
     KMeans(**PARAMETERS, checkpoint=sys.argv[3]).fit(sys.argv[2])
 """

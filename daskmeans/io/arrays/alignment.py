@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from daskmeans.io.readers.graph import GraphArray
-from daskmeans.io.readers.stored import Metadata, Selection, StoredArray, get_fields, get_selection_shape
-from daskmeans.io.source import Source
+from daskmeans.io.arrays.dask_graph import GraphArray
+from daskmeans.io.arrays.stored import Selection, StoredArray, get_fields, get_selection_shape
+from daskmeans.io.source import Metadata, Source
 
 if TYPE_CHECKING:
     import dask.array as da
@@ -45,7 +45,7 @@ def match_axes(values: StoredArray | GraphArray, source: Source, label: str) -> 
                 raise ValueError(f"The coordinate {dimension!r} of {label} is not in the order of {source.name}.")
         return axes
     # A table presents a single column as a matrix.
-    is_table_column = shape == (*row_shape, 1) and len(values.metadata.column_names or ()) == 1
+    is_table_column = shape == (*row_shape, 1) and len(values.metadata.feature_names or ()) == 1
     if shape not in (row_shape, ()) and not is_table_column:
         raise ValueError(f"{label}.shape == {shape}, expected {row_shape}!")
     return tuple(range(len(shape)))

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from daskmeans.io.arrays.stored import format_names, get_axis_names, remove_item
 from daskmeans.io.labeled import Coordinates
-from daskmeans.io.readers.stored import Metadata, format_names, get_axis_names, remove_item
+from daskmeans.io.source import Metadata
 
 
 def check_dtype(name: str, dtype: np.dtype) -> None:
@@ -31,7 +32,7 @@ def find_feature_axis(name: str, shape: tuple[int, ...], metadata: Metadata, fea
             f"Expected a 2D array, but {name} is {ndim}D with shape {shape}. Reshape your data to (rows, features): "
             "reshape(-1, 1) for a single feature, or reshape(1, -1) for a single row."
         )
-    if feature_axis is None and (ndim == 2 or metadata.column_names is not None):
+    if feature_axis is None and (ndim == 2 or metadata.feature_names is not None):
         return ndim - 1
     dimensions = metadata.coordinates.dimensions if metadata.coordinates else ()
     if isinstance(feature_axis, str):
@@ -48,12 +49,9 @@ def find_feature_axis(name: str, shape: tuple[int, ...], metadata: Metadata, fea
 
 def get_source_fields(metadata: Metadata, feature_axis: int, ndim: int) -> dict[str, Any]:
     """Return the fields of ``Source`` that follow from `metadata`."""
-    return {
+    return vars(metadata) | {
         "feature_names": get_axis_names(metadata, feature_axis, ndim),
         "coordinates": metadata.coordinates and _remove_dimension(metadata.coordinates, feature_axis),
-        "notes": list(metadata.notes),
-        "opening_passes": metadata.opening_passes,
-        "skipped_columns": metadata.skipped_columns,
     }
 
 

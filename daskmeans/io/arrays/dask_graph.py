@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from daskmeans.io.readers.planning import plan_blocks, split_length
-from daskmeans.io.readers.stored import Columns, Metadata, find_column_indices, get_axis_names, select_metadata
-from daskmeans.io.readers.validation import check_dtype, check_not_empty, get_source_fields
-from daskmeans.io.source import BLOCK_BYTES, GraphSource
+from daskmeans.io.arrays.axes import check_dtype, check_not_empty, get_source_fields
+from daskmeans.io.arrays.chunking import plan_blocks, split_length
+from daskmeans.io.arrays.stored import Columns, find_column_indices, get_axis_names, select_metadata
+from daskmeans.io.source import BLOCK_BYTES, GraphSource, Metadata
 
 if TYPE_CHECKING:
     import dask.array as da
@@ -125,7 +125,7 @@ def _estimate_sparse_row_bytes(array: da.Array) -> float:
     """Measure the first block, because metadata do not give the density."""
     from dask import delayed
 
-    from daskmeans.io.readers.sparse import get_csr_bytes
+    from daskmeans.io.arrays.sparse import get_csr_bytes
 
     return delayed(get_csr_bytes)(array.blocks[0].to_delayed().item()).compute() / array.chunks[0][0]
 
@@ -133,7 +133,7 @@ def _estimate_sparse_row_bytes(array: da.Array) -> float:
 def _join_sparse_blocks(blocks: list[Any]) -> Any:
     from scipy.sparse import hstack
 
-    from daskmeans.io.readers.sparse import convert_to_csr
+    from daskmeans.io.arrays.sparse import convert_to_csr
 
     matrices = [convert_to_csr(block) for block in blocks]
     return matrices[0] if len(matrices) == 1 else hstack(matrices, format="csr")

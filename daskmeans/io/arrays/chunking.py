@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from daskmeans.io.readers.stored import AxisChunks
+from daskmeans.io.arrays.stored import AxisChunks
 from daskmeans.io.source import BLOCK_BYTES, MAX_BLOCK_BYTES
 
 _MIN_BLOCK_CHUNKS = 20  # twice zarr's number of concurrent requests

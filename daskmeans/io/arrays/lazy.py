@@ -9,8 +9,8 @@ import dask.array as da
 import numpy as np
 
 from daskmeans.execution.retries import call_with_retries
-from daskmeans.io.readers.planning import plan_blocks
-from daskmeans.io.readers.stored import Selection, StoredArray
+from daskmeans.io.arrays.chunking import plan_blocks
+from daskmeans.io.arrays.stored import Selection, StoredArray
 
 
 class OpenedArray(da.Array):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from daskmeans.io.readers.stored import Selection, StoredArray, get_fields, mask_values
+from daskmeans.io.arrays.stored import Selection, StoredArray, get_fields, mask_values
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from daskmeans.io.labeled import Coordinates
+from daskmeans.io.source import Metadata
 
 type Selection = tuple[slice, ...]
 """One slice per axis, each with an explicit start and stop."""
@@ -17,22 +17,6 @@ type AxisChunks = int | tuple[int, ...]
 """The units in which an axis is decoded: one regular size, or every size. 1 means that any range is cheap."""
 
 type Columns = Sequence[str | int] | None
-
-
-@dataclass(kw_only=True, slots=True)
-class Metadata:
-    """What only the client needs to know about an array. The fields mean the same as those of ``Source``.
-
-    `coordinates` covers every axis, and `column_names` the last one. `files` holds each file's name and length.
-    """
-
-    format: str = "memory"
-    coordinates: Coordinates | None = None
-    column_names: tuple[str, ...] | None = None
-    skipped_columns: dict[str, str] = field(default_factory=dict)
-    files: tuple[tuple[str, int], ...] = ()
-    notes: tuple[str, ...] = ()
-    opening_passes: float = 0.0
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -113,8 +97,8 @@ def get_fields(array: StoredArray, **changes: Any) -> dict[str, Any]:
 
 def get_axis_names(metadata: Metadata, axis: int, ndim: int) -> tuple[str, ...] | None:
     """Return the column names or string coordinate of `axis`, if it has any."""
-    if axis == ndim - 1 and metadata.column_names is not None:
-        return metadata.column_names
+    if axis == ndim - 1 and metadata.feature_names is not None:
+        return metadata.feature_names
     if (coordinates := metadata.coordinates) and (variable := coordinates.variables.get(coordinates.dimensions[axis])):
         names = tuple(variable.values.tolist())
         return names if all(isinstance(name, str) for name in names) else None
@@ -141,8 +125,8 @@ def find_column_indices(
 
 def select_metadata(metadata: Metadata, indices: np.ndarray, axis: int, ndim: int) -> Metadata:
     """Return `metadata` for the entries `indices` along `axis`."""
-    if axis == ndim - 1 and metadata.column_names is not None:
-        metadata = replace(metadata, column_names=tuple(metadata.column_names[index] for index in indices))
+    if axis == ndim - 1 and metadata.feature_names is not None:
+        metadata = replace(metadata, feature_names=tuple(metadata.feature_names[index] for index in indices))
     if coordinates := metadata.coordinates:
         dimension, variables = coordinates.dimensions[axis], dict(coordinates.variables)
         for name, variable in variables.items():
@@ -188,3 +172,29 @@ def mask_values(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
         return values
     np.copyto(values, np.nan, where=mask)
     return np.ma.MaskedArray(values, mask, fill_value=np.nan)
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class MemoryArray(StoredArray):
+    values: np.ndarray
+
+    def read(self, selection: Selection) -> np.ndarray:
+        return self.values[selection or ...]
+
+
+def open_memory_array(values: Any, name: str, *, is_numeric: bool = True) -> MemoryArray:
+    """Wrap an array without copying it, or convert a sequence. `is_numeric` converts Python objects to float64."""
+    is_masked = type(values) is not np.ndarray and isinstance(values, np.ma.MaskedArray)
+    values = values if is_masked else np.asarray(values)
+    if is_numeric and values.dtype.kind == "O":
+        values = values.astype(np.float64)
+    return MemoryArray(
+        name=name,
+        shape=values.shape,
+        dtype=values.dtype,
+        # Rows of a matrix are views, so it needs no blocks; flattening more axes can copy.
+        chunks=values.shape if values.ndim == 2 and values.size else (1,) * values.ndim,
+        is_in_memory=True,
+        is_masked=is_masked,
+        values=values,
+    )

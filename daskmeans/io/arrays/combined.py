@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from daskmeans.io.arrays.chunking import intersect_chunks, plan_blocks
+from daskmeans.io.arrays.stored import Columns, Selection, StoredArray, format_names
 from daskmeans.io.labeled import Coordinates
-from daskmeans.io.readers.planning import intersect_chunks, plan_blocks
-from daskmeans.io.readers.stored import Columns, Metadata, Selection, StoredArray, format_names
+from daskmeans.io.source import Metadata
 
 _NOTE_LIMIT = 5
 _ENCODING_ATTRIBUTES = ("units", "calendar", "scale_factor", "add_offset")
@@ -105,7 +106,7 @@ def describe_stack(metadata: Metadata, names: tuple[str, ...]) -> Metadata:
     """Return the metadata of variables `names` that share `metadata`, stacked along a new last axis."""
     coordinates = metadata.coordinates
     coordinates = coordinates and replace(coordinates, dimensions=(*coordinates.dimensions, "variable"))
-    return replace(metadata, coordinates=coordinates, column_names=names)
+    return replace(metadata, coordinates=coordinates, feature_names=names)
 
 
 def _get_dimensions(array: StoredArray) -> tuple[str, ...] | None:
@@ -127,7 +128,7 @@ def _align_part(part: StoredArray, first: StoredArray) -> StoredArray:
         )
     if (part.sparse_bytes is None) != (first.sparse_bytes is None):
         raise ValueError(f"One of {part.name} and {first.name} is sparse and the other is dense.")
-    names, expected_names = part.metadata.column_names or (), first.metadata.column_names or ()
+    names, expected_names = part.metadata.feature_names or (), first.metadata.feature_names or ()
     if names == expected_names:
         return part
     if different_names := sorted(set(names) ^ set(expected_names)):

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from daskmeans.io.readers.errors import translate_errors
-from daskmeans.io.readers.planning import split_length
-from daskmeans.io.readers.stored import Metadata, Selection, StoredArray, format_selection
-from daskmeans.io.source import BLOCK_BYTES
+from daskmeans.io.arrays.chunking import split_length
+from daskmeans.io.arrays.stored import Selection, StoredArray, format_selection
+from daskmeans.io.read_errors import translate_errors
+from daskmeans.io.source import BLOCK_BYTES, Metadata
 
 # Every row block of a CSC matrix scans all of it, so those blocks are as large as a small worker allows.
 _CSC_BLOCK_BYTES = 4 * BLOCK_BYTES

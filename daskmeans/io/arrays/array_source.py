@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from daskmeans.io.readers.planning import check_decoded_size, get_largest_chunk, plan_blocks
-from daskmeans.io.readers.stored import StoredArray, remove_item
-from daskmeans.io.readers.validation import check_dtype, check_not_empty, get_source_fields
-from daskmeans.io.source import ReadableSource, Region, Rows, flatten_block
+from daskmeans.io.arrays.axes import check_dtype, check_not_empty, get_source_fields
+from daskmeans.io.arrays.chunking import check_decoded_size, get_largest_chunk, plan_blocks
+from daskmeans.io.arrays.stored import StoredArray, remove_item
+from daskmeans.io.source import Metadata, ReadableSource, Region, Rows, flatten_block
 
 if TYPE_CHECKING:
     import dask.array as da
@@ -30,7 +30,7 @@ class ArraySource(ReadableSource):
         return flatten_block(self._read_block((*region, slice(0, self.feature_count))))
 
     def to_dask(self) -> da.Array:
-        from daskmeans.io.readers.lazy import build_lazy_array
+        from daskmeans.io.arrays.lazy import build_lazy_array
 
         return build_lazy_array(self.array, self._read_block, (*self.row_chunks, (self.feature_count,)))
 
@@ -43,7 +43,7 @@ class ArraySource(ReadableSource):
 
     def __getstate__(self) -> dict[str, Any]:
         # Tasks need no names or coordinates, which can be as large as a block.
-        return vars(self) | {"coordinates": None, "feature_names": None, "skipped_columns": {}}
+        return vars(self) | vars(Metadata())
 
 
 def build_array_source(array: StoredArray, feature_axis: int) -> ArraySource:

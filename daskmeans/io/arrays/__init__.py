@@ -1,0 +1,1 @@
+"""Arrays that read rectangular selections, and the operations on them that do not depend on a format."""
