@@ -22,11 +22,12 @@ import zarr
 from distributed import Client, LocalCluster
 
 from daskmeans import KMeans
+from daskmeans.assignment.centers import Centers
+from daskmeans.assignment.metrics import Euclidean
 from daskmeans.io.opening import open_source
 from daskmeans.io.source import ReadableSource, Source
 from daskmeans.points.blocks import BlockPlan
-from daskmeans.points.centers import Centers
-from daskmeans.points.metric import Metric
+from daskmeans.points.memory_plan import describe_shape
 
 N_CLUSTERS = 64
 MIN_LATENCY_SPEEDUP = 12
@@ -44,7 +45,8 @@ def time_call(function: Callable[[], Any]) -> float:
 
 def time_block(source: Source, center_values: np.ndarray) -> float:
     """Return the median time to read and assign one block in this thread."""
-    plan, centers = BlockPlan.from_source(source, len(center_values), False), Centers(center_values, Metric())
+    plan = BlockPlan.from_chunks(source.row_chunks, describe_shape(source), len(center_values), False)
+    centers = Centers(center_values, Euclidean())
 
     def process_block(index: int) -> None:
         region = plan.get_region(index)

@@ -4,16 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskmeans.algorithms.auto import run_auto
+from daskmeans.algorithms.auto.driver import run_auto
+from daskmeans.algorithms.checkpoint import Checkpoint
 from daskmeans.algorithms.hartigan import run_hartigan
 from daskmeans.algorithms.lloyd import Clustering, Observer, run_lloyd
 from daskmeans.algorithms.moments import compute_variances
 from daskmeans.algorithms.seeding import choose_initial_centers
 from daskmeans.algorithms.seeds import derive_seed
-from daskmeans.io.checkpoint import Checkpoint
+from daskmeans.assignment.centers import Centers
 from daskmeans.points.base import Points
-from daskmeans.points.centers import Centers
-from daskmeans.points.metric import Metric
 
 
 class Settings(NamedTuple):
@@ -31,7 +30,7 @@ def standardize_points(points: Points, checkpoint: Checkpoint) -> None:
     """Give `points` the metric in which each feature that is not constant has unit variance."""
     if not (state := checkpoint.restore()):
         checkpoint.save(**(state := {"variances": compute_variances(points)}))
-    points.metric = Metric(points.metric.name, np.sqrt(np.where(state["variances"] > 0, state["variances"], 1.0)))
+    points.metric = type(points.metric)(np.sqrt(np.where(state["variances"] > 0, state["variances"], 1.0)))
 
 
 def _run_once(

@@ -5,12 +5,12 @@ import math
 import numpy as np
 
 from daskmeans.algorithms.seeds import create_generator
+from daskmeans.assignment.centers import Centers
+from daskmeans.assignment.metrics import Metric
 from daskmeans.kernels.greedy import pick_trials
-from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
-from daskmeans.points.metric import Metric
-from daskmeans.points.outputs import fill_costs
-from daskmeans.points.rows import RowSet
+from daskmeans.points.row_maps import fill_costs
+from daskmeans.rows import RowSet
 
 _MAX_TRIAL_BYTES = 32 * 2**20
 

@@ -3,37 +3,21 @@
 import numpy as np
 
 from daskmeans.algorithms.lloyd import Clustering, Observer, run_lloyd
-from daskmeans.io.source import Source
+from daskmeans.assignment.centers import Centers
+from daskmeans.assignment.dense import DenseAssigner, load_dense
+from daskmeans.assignment.statistics import Statistics
 from daskmeans.kernels.hartigan import transfer_rows
 from daskmeans.kernels.pairwise import pack_panels
-from daskmeans.kernels.rows import describe_rows
+from daskmeans.kernels.tiles import describe_rows
 from daskmeans.points.base import Points
-from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
-from daskmeans.points.memory import format_bytes, plan_memory
-from daskmeans.points.rows import load_dense
-from daskmeans.points.statistics import Statistics
-
-
-def check_hartigan(source: Source, n_clusters: int, metric: str) -> None:
-    """Refuse, from metadata alone, what the method cannot do."""
-    if metric != "euclidean" or source.is_sparse:
-        found = "sparse rows" if source.is_sparse else f"metric={metric!r}"
-        raise ValueError(
-            f"algorithm='hartigan' needs dense rows and metric='euclidean'; got {found}. Use algorithm='auto'."
-        )
-    if not source.is_in_memory and not (memory := plan_memory(source, n_clusters)).is_cached:
-        raise ValueError(
-            f"algorithm='hartigan' moves one row at a time, so X ({format_bytes(memory.data_bytes)}) must fit well "
-            f"within this process's memory ({format_bytes(memory.limit_bytes or 0)}). Use algorithm='auto'."
-        )
 
 
 def run_transfers(points: MemoryPoints, centers: Centers, statistics: Statistics, max_sweeps: int) -> Centers:
     """Sweep over the dense rows, from their assignment to `centers`, until none moves, and return the means."""
     segments = points.list_segments()
     labels = [segment.get_labels(centers).copy() for segment in segments]
-    exact = centers.move_to(statistics.compute_update(centers).values).get_exact()
+    exact = DenseAssigner(statistics.compute_update(centers).values, centers.metric, None, b"").get_exact()
     panels = pack_panels(exact)
     cluster_weights = np.full(len(panels) * panels.shape[2], np.nan)  # No comparison selects the padding.
     cluster_weights[: len(centers)] = statistics.weights
@@ -47,7 +31,7 @@ def run_transfers(points: MemoryPoints, centers: Centers, statistics: Statistics
             step += len(segment)
         if not move_count:
             break
-    points.rows_read += step
+    points.log.rows_read += step
     means = panels.transpose(0, 2, 1).reshape(-1, panels.shape[1])[: len(centers), : points.feature_count]
     return centers.move_to(means.copy() if points.metric.scale is None else means / points.metric.scale)
 
@@ -57,11 +41,9 @@ def run_hartigan(points: Points, centers: Centers, max_iter: int, observe: Obser
 
     Lloyd's parallel passes, each of whose moves Hartigan's rule accepts too, do the bulk of the work first.
     """
-    gathered = points.gather()
-    gathered.verify_checksum = points.verify_checksum
+    gathered = points.cache_locally()
     clustering = run_lloyd(gathered, centers, max_iter, 1e-4, observe=observe)
     centers = run_transfers(gathered, clustering.centers, clustering.statistics, max_iter)
     # At a minimum every row is nearest to its own mean, so this pass reproduces the labels.
     result = run_lloyd(gathered, centers, 0, 0)
-    points.rows_read += gathered.rows_read
     return result._replace(history=(*clustering.history, *result.history))

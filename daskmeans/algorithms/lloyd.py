@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from daskmeans.algorithms.checkpoint import NO_CHECKPOINT, Checkpoint
 from daskmeans.algorithms.relocation import relocate_empty_clusters
-from daskmeans.io.checkpoint import NO_CHECKPOINT, Checkpoint
+from daskmeans.assignment.centers import Centers
+from daskmeans.assignment.statistics import Statistics, Update
 from daskmeans.kernels.moves import extrapolate_centers
 from daskmeans.points.base import NO_ROWS_MESSAGE, Points
-from daskmeans.points.centers import Centers, order_centers
-from daskmeans.points.statistics import Statistics, Update
 
 # A gain below this fraction of a cluster's cost is the rounding of its sums. One changed label gains more in any
 # cluster of under 10**11 rows.
@@ -48,7 +48,7 @@ class Clustering(NamedTuple):
 
     def is_fixed_point(self) -> bool:
         """Return whether the update only reflects rounding, which is the case once the labels are stable."""
-        is_exact = self.centers.metric.name == "euclidean" and self.centers.metric.scale is None
+        is_exact = self.centers.metric.is_euclidean and self.centers.metric.scale is None
         if is_exact and self.gain > _ROUNDING_GAIN * self.inertia:
             return False
         is_moved = self.update.gains > _ROUNDING_GAIN * self.statistics.costs
@@ -66,7 +66,7 @@ class Clustering(NamedTuple):
     @classmethod
     def unpack(cls, arrays: dict[str, np.ndarray], points: Points) -> Clustering:
         centers = Centers(arrays["centers"], points.metric)
-        statistics = Statistics(arrays["totals"], points.source.is_sparse, *arrays["counts"].tolist())
+        statistics = Statistics(arrays["totals"], points.shape.is_sparse, *arrays["counts"].tolist())
         history, estimates = tuple(map(tuple, arrays["history"].tolist())), tuple(arrays["estimates"].tolist())
         return cls(centers, statistics, statistics.compute_update(centers), history, estimates)
 
@@ -87,9 +87,7 @@ def build_clustering(
 
 
 def enable_bounds(points: Points, centers: Centers) -> Centers:
-    if centers.order is not None or points.source.is_sparse:
-        return centers
-    return Centers(centers.values, centers.metric, order_centers(centers.values, centers.metric))
+    return centers if points.shape.is_sparse else centers.enable_bounds()
 
 
 def run_lloyd(
@@ -109,7 +107,7 @@ def run_lloyd(
     """
     history: tuple[tuple[float, float], ...] = ()
     relocation_inertia, plain_values = np.inf, centers.values[:0]
-    steps = np.zeros_like(centers.values if has_momentum and points.metric.name != "kl" else plain_values)
+    steps = np.zeros_like(centers.values if has_momentum and points.metric.is_geometric else plain_values)
     if state := checkpoint.restore():
         centers, history = Centers(state["centers"], points.metric), tuple(map(tuple, state["history"].tolist()))
         relocation_inertia = float(state["relocation_inertia"])

@@ -8,9 +8,9 @@ import math
 
 import numpy as np
 
-from daskmeans.points.centers import Centers
+from daskmeans.assignment.centers import Centers
+from daskmeans.assignment.statistics import Statistics
 from daskmeans.points.local import MemoryPoints
-from daskmeans.points.statistics import Statistics
 
 _FIRST_MEMORY, _LAST_MEMORY = 0.4, 0.95
 _MIN_MEMORY_ROWS = 8  # The center of a rare cluster would otherwise jump to a single row, and lose the others.

@@ -5,16 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from daskmeans.algorithms.sampling import read_pilot_rows
-from daskmeans.io.source import Source
+from daskmeans.assignment.centers import Centers
+from daskmeans.assignment.dense import load_dense
 from daskmeans.kernels.moments import sum_powers
-from daskmeans.kernels.rows import describe_rows
+from daskmeans.kernels.tiles import describe_rows
 from daskmeans.points.base import NO_ROWS_MESSAGE, Points, Reduction
-from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
-from daskmeans.points.metric import Metric
-from daskmeans.points.opening import open_points
-from daskmeans.points.rows import densify, load_dense
 from daskmeans.points.segment import Segment
+from daskmeans.rows import densify
 
 
 class Moments(NamedTuple):
@@ -32,7 +30,7 @@ class Moments(NamedTuple):
 
 
 def _compute_moments(segment: Segment, unit_center: Centers) -> Moments:
-    is_valid = segment.assign_children(np.zeros(len(segment), np.int32), unit_center, 1).labels >= 0
+    is_valid = segment.find_valid_rows(unit_center)
     weights = np.where(is_valid, segment.weights if len(segment.weights) else 1.0, 0.0)
     shift = np.zeros(segment.rows.shape[1])
     if not (weight := float(weights.sum())):
@@ -54,14 +52,13 @@ def compute_variances(points: Points) -> np.ndarray:
     if not moments.weight:
         raise ValueError(NO_ROWS_MESSAGE)
     variances = moments.squared_deviations / moments.weight
-    rounding = (1e-11 * moments.means) ** 2 if points.source.is_sparse else 0.0
+    rounding = (1e-11 * moments.means) ** 2 if points.shape.is_sparse else 0.0
     return np.where(variances > rounding, variances, 0.0)
 
 
-def estimate_variances(source: Source) -> np.ndarray:
+def estimate_variances(points: Points) -> np.ndarray:
     """Return each feature's variance in a few thousand evenly spread rows."""
-    with open_points(source, None, Metric(), 1, omits_nan=True, is_reused=False) as points:
-        return compute_variances(MemoryPoints.from_rows(read_pilot_rows(points, 0).rows, None, points.metric, 1))
+    return compute_variances(MemoryPoints.from_rows(read_pilot_rows(points, 0).rows, None, points.metric, 1))
 
 
 def find_dominant_features(points: MemoryPoints, n_clusters: int) -> np.ndarray:
@@ -70,14 +67,12 @@ def find_dominant_features(points: MemoryPoints, n_clusters: int) -> np.ndarray:
     For dense rows these hold all but 0.1% of the variance, as a few columns of an unscaled table do. For sparse rows
     they are the features of highest variance: the dense centers would otherwise cost more than the rows.
     """
-    count, source = 0, points.source
-    if source.is_sparse:
+    count, shape = 0, points.shape
+    if shape.is_sparse:
         count = max(32 * n_clusters, 2048)
         is_worthwhile = 3 * count <= points.feature_count
     else:
-        is_worthwhile = (
-            16 <= points.feature_count <= 256 and points.row_count >= 2048 and points.metric.name == "euclidean"
-        )
+        is_worthwhile = 16 <= points.feature_count <= 256 and points.row_count >= 2048 and points.metric.is_euclidean
     if not is_worthwhile:
         return np.empty(0, np.int64)
     variances = compute_variances(points) * (1 if points.metric.scale is None else points.metric.scale**2)

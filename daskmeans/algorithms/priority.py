@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from daskmeans.assignment.centers import Centers
 from daskmeans.kernels.random import draw_uniforms, select_rows
 from daskmeans.points.base import NO_ROWS_MESSAGE, Points, Reduction
-from daskmeans.points.centers import Centers
-from daskmeans.points.rows import RowSet, concatenate_row_sets
 from daskmeans.points.segment import Segment
+from daskmeans.rows import RowSet, concatenate_row_sets
 
 
 class Request(NamedTuple):

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from daskmeans.assignment.centers import Centers
+from daskmeans.assignment.statistics import Statistics
 from daskmeans.points.base import Points, Reduction
-from daskmeans.points.centers import Centers
-from daskmeans.points.rows import RowSet, concatenate_row_sets, densify
 from daskmeans.points.segment import Segment
-from daskmeans.points.statistics import Statistics
+from daskmeans.rows import RowSet, concatenate_row_sets, densify
 
 
 class _CostliestRows(NamedTuple):

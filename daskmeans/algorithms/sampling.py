@@ -7,11 +7,10 @@ import numpy as np
 from daskmeans.algorithms.greedy import seed_greedily
 from daskmeans.algorithms.priority import PrioritySample, Request, draw_priority_sample, draw_rows
 from daskmeans.algorithms.seeds import derive_seed
-from daskmeans.io.source import Source
+from daskmeans.assignment.centers import Centers
 from daskmeans.points.base import NO_ROWS_MESSAGE, Points
-from daskmeans.points.centers import Centers
-from daskmeans.points.local import MemoryPoints
-from daskmeans.points.rows import RowSet
+from daskmeans.points.local import MemoryPoints, assign_rows
+from daskmeans.rows import RowSet, RowShape
 
 # The hard limit: typical samples take half as much, because a row usually qualifies through both scores.
 _MAX_SAMPLE_BYTES = 768 * 2**20
@@ -23,8 +22,8 @@ _PILOT_RANGE_COUNT, _PILOT_RANGE_ROWS = 8, 512
 _MAX_PILOT_CENTERS = 32  # Scoring this many costs about as much as loading a row.
 
 
-def count_affordable_rows(source: Source, n_clusters: int) -> int:
-    row_bytes = (source.row_bytes + _SAMPLE_ROW_OVERHEAD) * 2 * ROWS_PER_SCORE * _LIMIT_MARGIN
+def count_affordable_rows(shape: RowShape, n_clusters: int) -> int:
+    row_bytes = (shape.row_bytes + _SAMPLE_ROW_OVERHEAD) * 2 * ROWS_PER_SCORE * _LIMIT_MARGIN
     return max(int(_MAX_SAMPLE_BYTES / row_bytes), 2 * n_clusters)
 
 
@@ -60,12 +59,12 @@ def draw_sample(
     pilot = read_pilot_rows(points, derive_seed(seed, "pilot"))
     if centers is None:
         centers = seed_greedily(pilot, points.metric, min(n_clusters, _MAX_PILOT_CENTERS), seed, trial_count=2)
-    labels, costs = MemoryPoints.from_rows(pilot.rows, None, points.metric, len(centers)).assign(centers)
+    labels, costs = assign_rows(pilot.rows, centers)
     cluster_weights = np.bincount(labels, pilot.weights, len(centers))
     # Half of the coverage is uniform; the other half is the same for every cluster.
     coverage = 1 + cluster_weights.mean() / np.maximum(cluster_weights, np.median(pilot.weights))
     # The pilot's thresholds let blocks emit only a little more than the sample needs.
-    expected_count = ROWS_PER_SCORE * min(row_count, count_affordable_rows(points.source, n_clusters))
+    expected_count = ROWS_PER_SCORE * min(row_count, count_affordable_rows(points.shape, n_clusters))
     limit, fraction = math.ceil(_LIMIT_MARGIN * expected_count), expected_count / points.row_count
     scores = pilot.weights * (len(pilot.indices) / points.row_count)
     thresholds = np.array([_estimate_threshold(scores * each, fraction) for each in (costs, coverage[labels])])
@@ -80,7 +79,7 @@ def draw_sample(
 
 def collect_rows(points: Points, n_clusters: int, row_count: int, seed: int) -> RowSet:
     """Return the valid rows if there are at most `row_count`, and otherwise a weighted sample."""
-    if points.row_count > min(row_count, count_affordable_rows(points.source, n_clusters)):
+    if points.row_count > min(row_count, count_affordable_rows(points.shape, n_clusters)):
         return draw_sample(points, n_clusters, row_count, seed).get_rows()
     if isinstance(points, MemoryPoints) and len(points.blocks) == 1:  # A view will do if every row is valid.
         whole, statistics = points.blocks[0].whole, points.compute_statistics(points.build_unit_centers(1), "validate")
@@ -88,7 +87,7 @@ def collect_rows(points: Points, n_clusters: int, row_count: int, seed: int) -> 
             return RowSet(
                 np.arange(len(whole)), whole.rows, whole.weights if len(whole.weights) else np.ones(len(whole))
             )
-        points.rows_read -= points.row_count
+        points.log.rows_read -= points.row_count
     rows = take_valid_rows(points, np.arange(points.row_count))
     if not len(rows.indices):
         raise ValueError(NO_ROWS_MESSAGE)

@@ -4,17 +4,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from daskmeans.algorithms.checkpoint import NO_CHECKPOINT, Checkpoint
 from daskmeans.algorithms.greedy import seed_greedily
 from daskmeans.algorithms.priority import PrioritySample, Request, draw_rows, sample_segment
 from daskmeans.algorithms.sampling import collect_rows
 from daskmeans.algorithms.seeds import derive_seed
-from daskmeans.io.checkpoint import NO_CHECKPOINT, Checkpoint
+from daskmeans.assignment.centers import Centers
+from daskmeans.assignment.statistics import Statistics
 from daskmeans.kernels.random import draw_uniforms
 from daskmeans.points.base import NO_ROWS_MESSAGE, Points, Reduction
-from daskmeans.points.centers import Centers
-from daskmeans.points.rows import pack_row_set, unpack_row_set
 from daskmeans.points.segment import Segment
-from daskmeans.points.statistics import Statistics
+from daskmeans.rows import pack_row_set, unpack_row_set
 
 ROUND_COUNT = 5  # Bahmani et al. find no gain beyond five rounds.
 _MAX_CANDIDATE_BYTES = 128 * 2**20  # as float64, which every worker holds
@@ -66,7 +66,7 @@ def seed_scalably(
 def _sum_partition(segment: Segment, argument: tuple[Centers, int]) -> Statistics:
     anchors, seed = argument
     labels = (draw_uniforms(seed, segment.get_indices()) * len(anchors)).astype(np.int32)
-    return segment.assign_children(labels, anchors, 1, with_totals=True).statistics
+    return segment.accumulate(labels, anchors, with_totals=True).statistics
 
 
 def seed_by_partition(points: Points, n_clusters: int, seed: int) -> Centers:

@@ -13,7 +13,7 @@ from daskmeans.cli.summary import describe_model, print_model
 from daskmeans.reports.text import format_parameters
 
 if TYPE_CHECKING:
-    from daskmeans.points.memory import MemoryPlan
+    from daskmeans.points.memory_plan import MemoryPlan
 
 
 def run_info(
@@ -32,7 +32,7 @@ def run_info(
         printer.print_json(report_model(printer, path))
         return
 
-    from daskmeans.points.memory import plan_memory
+    from daskmeans.points.memory_plan import plan_memory
 
     inputs = selection.open_inputs(path, parse_integer(feature_axis))
     description = report_source(printer, inputs)
@@ -64,7 +64,7 @@ def report_model(printer: Printer, path: str) -> dict[str, Any]:
 
 def report_source(printer: Printer, inputs: Inputs) -> dict[str, Any]:
     from daskmeans.io.inspection import describe_source
-    from daskmeans.points.memory import format_bytes
+    from daskmeans.points.memory_plan import format_bytes
 
     description = describe_source(inputs.source)
     axes = {
@@ -92,7 +92,7 @@ def report_source(printer: Printer, inputs: Inputs) -> dict[str, Any]:
 
 
 def report_plan(printer: Printer, plan: MemoryPlan) -> dict[str, Any]:
-    from daskmeans.points.memory import format_bytes
+    from daskmeans.points.memory_plan import format_bytes
 
     limit = "unknown" if plan.limit_bytes is None else format_bytes(plan.limit_bytes)
     verdict = "the data stay in memory" if plan.is_cached else "each pass streams the data"

@@ -44,7 +44,7 @@ class LabelOutputs:
         from daskmeans.io.labeled import attach_coordinates
         from daskmeans.io.writers.output import Output
         from daskmeans.io.writing import write_output
-        from daskmeans.points.outputs import COUNTED_ASSIGNMENT_DTYPE, COUNTED_LABEL_DTYPE, fill_assignments
+        from daskmeans.points.row_maps import COUNTED_ASSIGNMENT_DTYPE, COUNTED_LABEL_DTYPE, fill_assignments
 
         assert self.labels is not None
         distances = tally = None

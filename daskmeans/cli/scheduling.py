@@ -67,7 +67,7 @@ class ClusterOptions:
         """Yield the active client, or None for threads. Closing the client cancels its tasks."""
         import dask
 
-        from daskmeans.points.memory import MEMORY_LIMIT_KEY
+        from daskmeans.points.memory_plan import MEMORY_LIMIT_KEY
 
         with ExitStack() as stack:
             if self.scheduler is not None:

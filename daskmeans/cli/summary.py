@@ -54,11 +54,14 @@ def print_model(printer: Printer, model: Any) -> None:
 def warn_of_dominant_feature(model: Any, source: Source) -> None:
     """Warn, from a sample of rows, if one named feature would decide the clusters of `model`."""
     from daskmeans.algorithms.moments import estimate_variances
+    from daskmeans.assignment.metrics import Euclidean
+    from daskmeans.points.factory import open_points
 
     names = source.feature_names or ()
     if len(names) < 2 or source.is_sparse or model.standardize or model.metric != "euclidean":
         return
-    variances = estimate_variances(source)
+    with open_points(source, None, Euclidean(), 1, omits_nan=True, is_reused=False) as points:
+        variances = estimate_variances(points)
     if variances.max() > DOMINANT_SHARE * variances.sum():
         logger.warning(
             "Column %r holds about %.0f%% of the variance, so the other columns hardly affect the clusters. "

@@ -11,17 +11,24 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Cluster
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
 from daskmeans.algorithms.lloyd import Clustering
+from daskmeans.assignment.centers import Centers
+from daskmeans.assignment.metrics import METRICS, Metric
 from daskmeans.estimators.storage import load_model, save_model
 from daskmeans.io.archive import PathLike
 from daskmeans.io.labeled import attach_coordinates
 from daskmeans.io.opening import open_source, open_weights
 from daskmeans.io.source import Source
 from daskmeans.points.base import Points
-from daskmeans.points.centers import Centers
+from daskmeans.points.factory import open_points
 from daskmeans.points.local import MemoryPoints
-from daskmeans.points.metric import Metric
-from daskmeans.points.opening import open_points
-from daskmeans.points.outputs import ASSIGNMENT_DTYPE, RowMap, fill_assignments, fill_distances, fill_labels, map_source
+from daskmeans.points.row_maps import (
+    ASSIGNMENT_DTYPE,
+    RowMap,
+    fill_assignments,
+    fill_distances,
+    fill_labels,
+    map_source,
+)
 from daskmeans.progress import show_progress
 
 logger = logging.getLogger("daskmeans")
@@ -40,7 +47,7 @@ class CenterModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         tags.input_tags.allow_nan = self.nan_policy == "omit"
-        tags.input_tags.positive_only = self.metric == "kl"
+        tags.input_tags.positive_only = not METRICS.get(self.metric, Metric).accepts_negative_values
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
@@ -134,7 +141,7 @@ class CenterModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
             and _has_same_values(centers.values, values)
             and _has_same_values(centers.metric.deviations, scale)
         ):
-            metric = Metric(self.metric, None if scale is None else np.array(scale, np.float64))
+            metric = METRICS[self.metric](None if scale is None else np.array(scale, np.float64))
             centers = self._cache["centers"] = Centers(values.copy(), metric)
         return centers
 
@@ -172,9 +179,11 @@ class CenterModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
     def _map_rows(self, source: Source, fill: Any, dtype: Any, *width: int) -> Any:
         return map_source(source, RowMap(fill, self._get_centers(), dtype, width), self.nan_policy == "omit")
 
-    def _store_clustering(self, points: Points, clustering: Clustering, *, keeps_names: bool = False) -> None:
+    def _store_clustering(
+        self, source: Source, points: Points, clustering: Clustering, *, keeps_names: bool = False
+    ) -> None:
         """Set the fitted attributes, all of which describe `clustering.centers`."""
-        source, (centers, statistics, _, history, estimates) = points.source, clustering
+        centers, statistics, _, history, estimates = clustering
         row_map = RowMap(fill_labels, centers, np.int32)
         if source.is_in_memory and isinstance(points, MemoryPoints):
             labels = row_map.apply(points)
@@ -190,7 +199,7 @@ class CenterModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         self.inertia_, self.n_features_in_ = statistics.inertia, source.feature_count
         self.n_omitted_, self.n_partly_missing_ = statistics.omitted_count, statistics.partly_missing_count
         self.n_iter_ = min(len(history), self.max_iter)
-        self.n_passes_ = points.rows_read / source.row_count + source.opening_passes
+        self.n_passes_ = points.log.rows_read / source.row_count + source.opening_passes
         self.history_ = [{"stage": "search", "inertia": inertia} for inertia in estimates]
         self.history_ += [{"stage": "lloyd", "inertia": inertia, "gain": gain} for inertia, gain in history]
         if not keeps_names:

@@ -5,19 +5,18 @@ from typing import Any, Self
 import numpy as np
 from sklearn.callback import CallbackSupportMixin, with_callbacks
 
+from daskmeans.algorithms.checkpoint import NO_CHECKPOINT
 from daskmeans.algorithms.fitting import Settings, run_restarts, standardize_points
-from daskmeans.algorithms.hartigan import check_hartigan
 from daskmeans.algorithms.lloyd import Clustering, Observer
-from daskmeans.algorithms.streaming import absorb_batch, choose_stream_centers
+from daskmeans.algorithms.online import choose_stream_centers, update_with_batch
+from daskmeans.assignment.centers import Centers
+from daskmeans.assignment.metrics import METRICS
 from daskmeans.estimators import parameters
 from daskmeans.estimators.base import CenterModel, check_cluster_sizes
 from daskmeans.estimators.resume import open_checkpoint
 from daskmeans.io.archive import PathLike
-from daskmeans.io.checkpoint import NO_CHECKPOINT
 from daskmeans.io.source import Source
 from daskmeans.points.base import Points
-from daskmeans.points.centers import Centers
-from daskmeans.points.metric import Metric
 
 _CUMULATIVE_ATTRIBUTES = ("cluster_sizes_", "n_iter_", "n_omitted_", "n_partly_missing_")
 
@@ -138,14 +137,14 @@ class KMeans(CallbackSupportMixin, CenterModel):
         arguments = {"estimator": self, "X": X, "y": y}
         arguments["metadata"] = None if sample_weight is None else {"sample_weight": sample_weight}
         context.call_on_fit_task_begin(**arguments)
-        with self._open_points(source, sample_weight, Metric(self.metric), settings.n_clusters) as points:
-            checkpoint, seed = open_checkpoint(self, settings, points)
+        with self._open_points(source, sample_weight, METRICS[self.metric](), settings.n_clusters) as points:
+            checkpoint, seed = open_checkpoint(self, settings, source, points)
             if self.standardize:
                 standardize_points(points, checkpoint.enter("variance"))
             observe = self._build_observer(context, arguments, source) if hasattr(self, "_skl_callbacks") else None
             clustering = run_restarts(points, settings, seed, checkpoint.enter("fit"), observe)
             check_cluster_sizes(clustering)
-            self._store_clustering(points, clustering)
+            self._store_clustering(source, points, clustering)
         context.call_on_fit_task_end(**arguments, reconstruction_attributes={})
         return self
 
@@ -173,25 +172,25 @@ class KMeans(CallbackSupportMixin, CenterModel):
             if len(centers) != self.n_clusters:
                 raise ValueError(f"n_clusters={self.n_clusters}, but the model has {len(centers)} centers. Call 'fit'.")
             with self._open_points(source, sample_weight, centers.metric, len(centers)) as points:
-                self._absorb_batch(points, centers, is_first=False)
+                self._update_centers(source, points, centers, is_first=False)
             return self
         source = self._open_source(X)
         settings = self._resolve_settings(source, is_batch=True)
-        with self._open_points(source, sample_weight, Metric(self.metric), settings.n_clusters) as points:
+        with self._open_points(source, sample_weight, METRICS[self.metric](), settings.n_clusters) as points:
             if self.standardize:
                 standardize_points(points, NO_CHECKPOINT)
             centers = choose_stream_centers(points, settings, parameters.resolve_seed(self.random_state))
-            self._absorb_batch(points, centers, is_first=True)
+            self._update_centers(source, points, centers, is_first=True)
         return self
 
-    def _absorb_batch(self, points: Points, centers: Centers, *, is_first: bool) -> None:
+    def _update_centers(self, source: Source, points: Points, centers: Centers, *, is_first: bool) -> None:
         """Update `centers` with `points`. No attribute changes until every pass and check has succeeded."""
         weights = np.zeros(len(centers)) if is_first else self.cluster_weights_
-        statistics, weights, clustering = absorb_batch(points, centers, weights)
+        statistics, weights, clustering = update_with_batch(points, centers, weights)
         if is_first and isinstance(self.init, str):
             check_cluster_sizes(clustering)
         totals = {name: 0 if is_first else getattr(self, name) for name in _CUMULATIVE_ATTRIBUTES}
-        self._store_clustering(points, clustering, keeps_names=not is_first)
+        self._store_clustering(source, points, clustering, keeps_names=not is_first)
         self.cluster_weights_, self.cluster_sizes_ = weights, statistics.sizes
         for name, total in totals.items():
             setattr(self, name, total + getattr(self, name))
@@ -215,7 +214,7 @@ class KMeans(CallbackSupportMixin, CenterModel):
             )
         parameters.check_center_values(self.n_clusters, source, "n_clusters")
         if self.algorithm == "hartigan":
-            check_hartigan(source, self.n_clusters, self.metric)
+            parameters.check_hartigan(source, self.n_clusters, self.metric)
         init = parameters.check_init(self.init, self.n_clusters, source, self.metric)
         if isinstance(init, np.ndarray):
             n_init = 1  # Every run would be the same.

@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 from sklearn.utils import check_random_state
 
+from daskmeans.assignment.metrics import METRICS
+from daskmeans.assignment.statistics import Statistics
 from daskmeans.io.source import Source
-from daskmeans.points.metric import METRIC_CODES
-from daskmeans.points.statistics import Statistics
+from daskmeans.points.memory_plan import format_bytes, plan_memory
 
 INIT_METHODS = ("k-means||", "k-means++", "random", "random-partition")
-SCORED_METRICS = ("euclidean", "cosine")  # The BIC and the other scores need distances.
+SCORED_METRICS = tuple(
+    name for name, metric in METRICS.items() if metric.is_geometric
+)  # The BIC and the other scores need distances.
 MAX_CENTER_VALUES = 2**27  # n_clusters * n_features: 1 GiB of float64
 
 # Tuples of concrete types: ``partial_fit`` checks on every call, and abstract types and unions cost microseconds.
@@ -42,7 +45,7 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
 
 def check_shared_parameters(estimator: Any) -> None:
     """Check the parameters that every estimator has."""
-    check_choice("metric", estimator.metric, METRIC_CODES)
+    check_choice("metric", estimator.metric, METRICS)
     check_choice("nan_policy", estimator.nan_policy, ("raise", "omit"))
     check_integer("max_iter", estimator.max_iter, 1)
     if not isinstance(estimator.tol, _REAL_TYPES) or not 0 <= float(estimator.tol) < math.inf:
@@ -57,7 +60,7 @@ def check_shared_parameters(estimator: Any) -> None:
         raise _reject("checkpoint", estimator.checkpoint, "None or a path")
     if not isinstance(estimator.random_state, _GENERATOR_TYPES):
         check_integer("random_state", estimator.random_state, 0)
-    if estimator.standardize and estimator.metric != "euclidean":
+    if estimator.standardize and not METRICS[estimator.metric].is_euclidean:
         raise ValueError(f"standardize=True requires metric='euclidean'; got metric={estimator.metric!r}.")
 
 
@@ -80,6 +83,20 @@ def check_center_values(n_clusters: int, source: Source, name: str) -> None:
         raise ValueError(
             f"{name}={n_clusters} times {source.feature_count} features exceeds the limit of {MAX_CENTER_VALUES} "
             f"center values. Lower {name} or the number of features."
+        )
+
+
+def check_hartigan(source: Source, n_clusters: int, metric: str) -> None:
+    """Refuse, from metadata alone, what Hartigan's method cannot do."""
+    if not METRICS[metric].is_euclidean or source.is_sparse:
+        found = "sparse rows" if source.is_sparse else f"metric={metric!r}"
+        raise ValueError(
+            f"algorithm='hartigan' needs dense rows and metric='euclidean'; got {found}. Use algorithm='auto'."
+        )
+    if not source.is_in_memory and not (memory := plan_memory(source, n_clusters)).is_cached:
+        raise ValueError(
+            f"algorithm='hartigan' moves one row at a time, so X ({format_bytes(memory.data_bytes)}) must fit well "
+            f"within this process's memory ({format_bytes(memory.limit_bytes or 0)}). Use algorithm='auto'."
         )
 
 
@@ -107,8 +124,8 @@ def check_init(init: Any, n_clusters: int, source: Source, metric: str) -> str |
         )
     if not np.isfinite(centers).all():
         raise ValueError("init contains NaN or infinity.")
-    if metric == "kl" and (centers < 0).any():
-        raise ValueError("init has negative values, which metric='kl' does not allow.")
-    if metric == "cosine" and not centers.any(axis=1).all():
-        raise ValueError("init has a row of zeros, which metric='cosine' does not allow.")
+    if not METRICS[metric].accepts_negative_values and (centers < 0).any():
+        raise ValueError(f"init has negative values, which metric={metric!r} does not allow.")
+    if not METRICS[metric].accepts_zero_rows and not centers.any(axis=1).all():
+        raise ValueError(f"init has a row of zeros, which metric={metric!r} does not allow.")
     return centers

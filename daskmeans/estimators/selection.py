@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from daskmeans.algorithms.evaluation import score_clusterings
+from daskmeans.algorithms.checkpoint import NO_CHECKPOINT
 from daskmeans.algorithms.fitting import standardize_points
 from daskmeans.algorithms.seeds import derive_seed
-from daskmeans.algorithms.sweep import run_sweep
+from daskmeans.algorithms.selection.evaluation import score_clusterings
+from daskmeans.algorithms.selection.sweep import run_sweep
+from daskmeans.assignment.metrics import METRICS
 from daskmeans.estimators import parameters
 from daskmeans.estimators.base import check_cluster_sizes
 from daskmeans.estimators.kmeans import KMeans
-from daskmeans.io.checkpoint import NO_CHECKPOINT
-from daskmeans.points.metric import Metric
 
 # Each criterion with the direction in which it is better.
 CRITERIA = {"bic": "lower", "calinski_harabasz": "higher", "davies_bouldin": "lower", "silhouette": "higher"}
@@ -177,7 +177,7 @@ def select_n_clusters(
     parameters.check_cluster_count(counts[-1], source, "max(candidates)")
     parameters.check_center_values(sum(counts), source, "sum(candidates)")
     # A pass holds the centers and the sums of all candidates, so the memory plan counts them all.
-    with model._open_points(source, sample_weight, Metric(metric), sum(counts)) as points:
+    with model._open_points(source, sample_weight, METRICS[metric](), sum(counts)) as points:
         if standardize:
             standardize_points(points, NO_CHECKPOINT)
         clusterings = run_sweep(points, counts, float(tol), seed)
@@ -189,5 +189,5 @@ def select_n_clusters(
                 f"more rows than clusters{' and at least 2 distinct clusters' * (criterion != 'bic')}."
             )
         check_cluster_sizes(clustering := clusterings[counts.index(n_clusters)])
-        model.set_params(n_clusters=n_clusters)._store_clustering(points, clustering)
+        model.set_params(n_clusters=n_clusters)._store_clustering(source, points, clustering)
     return ClusterCountSelection(np.array(counts), **scores, criterion=criterion, n_clusters=n_clusters, model=model)

@@ -5,13 +5,13 @@ from typing import Any, Self
 
 from sklearn.exceptions import ConvergenceWarning
 
+from daskmeans.algorithms.checkpoint import NO_CHECKPOINT
 from daskmeans.algorithms.fitting import standardize_points
-from daskmeans.algorithms.scores import compute_bic
-from daskmeans.algorithms.xmeans import run_xmeans
+from daskmeans.algorithms.selection.scores import compute_bic
+from daskmeans.algorithms.selection.xmeans import run_xmeans
+from daskmeans.assignment.metrics import METRICS
 from daskmeans.estimators import parameters
 from daskmeans.estimators.base import CenterModel, check_cluster_sizes
-from daskmeans.io.checkpoint import NO_CHECKPOINT
-from daskmeans.points.metric import Metric
 
 
 class XMeans(CenterModel):
@@ -84,13 +84,13 @@ class XMeans(CenterModel):
         parameters.check_cluster_count(min_clusters, source, "min_clusters")
         parameters.check_cluster_count(max_clusters, source, "max_clusters")
         seed = parameters.resolve_seed(self.random_state)
-        with self._open_points(source, sample_weight, Metric(self.metric), max_clusters) as points:
+        with self._open_points(source, sample_weight, METRICS[self.metric](), max_clusters) as points:
             if self.standardize:
                 standardize_points(points, NO_CHECKPOINT)
             clustering = run_xmeans(points, min_clusters, max_clusters, int(self.max_iter), float(self.tol), seed)
             check_cluster_sizes(clustering)
             parameters.check_total_weight(clustering.statistics)
-            self._store_clustering(points, clustering)
+            self._store_clustering(source, points, clustering)
         self.n_clusters_, self.bic_ = len(clustering.centers), compute_bic(clustering)
         self.reached_max_clusters_ = self.n_clusters_ == int(self.max_clusters)
         if self.reached_max_clusters_ and self.min_clusters < self.max_clusters:

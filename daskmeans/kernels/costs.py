@@ -12,8 +12,17 @@ import numpy as np
 
 from daskmeans.kernels import simd
 from daskmeans.kernels.compilation import inline, kernel, subroutine
-from daskmeans.kernels.rows import COSINE, KL, DenseRows, Quad, compute_four_dots, get_four_rows, prefetch_row, round_up
 from daskmeans.kernels.simd import Pointer, Vector
+from daskmeans.kernels.tiles import (
+    COSINE,
+    KL,
+    DenseRows,
+    Quad,
+    compute_four_dots,
+    get_four_rows,
+    prefetch_row,
+    round_up,
+)
 
 # Each row of a totals table holds these columns after the padded feature sums.
 WEIGHT_COLUMN, COST_COLUMN, COUNT_COLUMN, SCALAR_COLUMN_COUNT = 0, 1, 2, 4

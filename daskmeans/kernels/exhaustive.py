@@ -7,8 +7,8 @@ import numpy as np
 from daskmeans.kernels import simd
 from daskmeans.kernels.compilation import inline, kernel, subroutine
 from daskmeans.kernels.costs import ExactCenters, compute_four_costs, compute_row_terms, finish_tile, gather_four
-from daskmeans.kernels.rows import KL, DenseRows, choose_tile_rows, load_tile
 from daskmeans.kernels.simd import Pointer, Vector
+from daskmeans.kernels.tiles import KL, DenseRows, choose_tile_rows, load_tile
 
 
 def is_exhaustive_faster(n_clusters: int, feature_count: int, metric: int) -> bool:

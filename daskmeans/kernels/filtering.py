@@ -27,8 +27,8 @@ from daskmeans.kernels.costs import (
     get_quad,
     scatter_four,
 )
-from daskmeans.kernels.rows import KL, Quad, get_four_rows
 from daskmeans.kernels.simd import LANES, Pointer, Vector
+from daskmeans.kernels.tiles import KL, Quad, get_four_rows
 
 PANEL_SIZE = 2 * LANES
 MAX_GROUP_SIZE = 256

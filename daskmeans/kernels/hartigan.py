@@ -7,8 +7,8 @@ import numpy as np
 from daskmeans.kernels import simd
 from daskmeans.kernels.compilation import inline, kernel
 from daskmeans.kernels.pairwise import PANEL_SIZE, score_rows
-from daskmeans.kernels.rows import EUCLIDEAN, DenseRows, choose_tile_rows, load_tile
 from daskmeans.kernels.simd import Pointer
+from daskmeans.kernels.tiles import EUCLIDEAN, DenseRows, choose_tile_rows, load_tile
 
 # A move must gain this fraction of the row's cost, so that rounding cannot make rows cycle.
 _MIN_RELATIVE_GAIN = 1e-11

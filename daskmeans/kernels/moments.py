@@ -4,7 +4,7 @@ import numpy as np
 
 from daskmeans.kernels import simd
 from daskmeans.kernels.compilation import kernel
-from daskmeans.kernels.rows import EUCLIDEAN, DenseRows, choose_tile_rows, load_tile, round_up
+from daskmeans.kernels.tiles import EUCLIDEAN, DenseRows, choose_tile_rows, load_tile, round_up
 
 
 @kernel

@@ -8,8 +8,8 @@ from daskmeans.kernels import simd
 from daskmeans.kernels.compilation import kernel, subroutine
 from daskmeans.kernels.costs import ExactCenters, compute_four_costs, compute_four_squared_distances
 from daskmeans.kernels.filtering import INVALID_BIAS, MAX_MAGNITUDE, PANEL_SIZE, QUANTIZED_LENGTH, Filter
-from daskmeans.kernels.rows import KL, get_four_rows, round_up
 from daskmeans.kernels.simd import MULTIPLIES_INT16_PAIRS, Pointer
+from daskmeans.kernels.tiles import KL, get_four_rows, round_up
 
 _MIN_QUANTIZED_WIDTH = 24  # Below these sizes, quantizing the rows costs more than it saves.
 _MIN_QUANTIZED_CENTERS = 48

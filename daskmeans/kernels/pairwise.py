@@ -5,8 +5,8 @@ import numpy as np
 from daskmeans.kernels import simd
 from daskmeans.kernels.compilation import inline, kernel
 from daskmeans.kernels.costs import ExactCenters, compute_row_terms
-from daskmeans.kernels.rows import COSINE, KL, DenseRows, choose_tile_rows, load_tile
 from daskmeans.kernels.simd import Pointer, Vector
+from daskmeans.kernels.tiles import COSINE, KL, DenseRows, choose_tile_rows, load_tile
 
 PANEL_SIZE = 8
 

@@ -16,8 +16,8 @@ from daskmeans.kernels.costs import (
     finish_cost,
     gather_four,
 )
-from daskmeans.kernels.rows import COSINE, KL, round_up
 from daskmeans.kernels.simd import Pointer
+from daskmeans.kernels.tiles import COSINE, KL, round_up
 
 _PREFETCH_DISTANCE = 8
 

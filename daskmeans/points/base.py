@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from daskmeans.io.source import Region, Rows, Source
+from daskmeans.assignment.centers import Centers
+from daskmeans.assignment.metrics import Metric
+from daskmeans.assignment.statistics import Statistics
+from daskmeans.io.source import Region
 from daskmeans.points.blocks import Block, BlockPlan, reduce_tree
-from daskmeans.points.centers import Centers
-from daskmeans.points.metric import Metric
-from daskmeans.points.rows import RowSet, concatenate_row_sets, densify
 from daskmeans.points.segment import Segment
-from daskmeans.points.statistics import Statistics
+from daskmeans.rows import Rows, RowSet, concatenate_row_sets
 
 if TYPE_CHECKING:
     from daskmeans.points.local import MemoryPoints
@@ -65,26 +65,39 @@ def _take_segment_rows(segment: Segment, argument: tuple[np.ndarray, Centers]) -
         selection = np.flatnonzero(np.isin(segment.get_indices(), indices))
     rows = RowSet(segment.get_indices(selection), *segment.take(selection))
     if len(selection):
-        rows.weights[segment.find_omitted_rows(selection, unit_center)] = 0
+        rows.weights[~segment.find_valid_rows(unit_center, selection)] = 0
     return [rows]
 
 
-class Points(ABC):
-    """Rows and weights in blocks. Leaving the context releases what is cached.
+@dataclass(eq=False)
+class PassLog:
+    """The record of a job's passes, which all points that stand for its input share.
 
     Attributes
     ----------
     rows_read
         The rows that all passes have visited, whether or not they were cached.
     verify_checksum
-        If set, it receives a checksum of all rows and weights after each pass.
+        If set, it receives a checksum of all rows and weights after the next pass, and is then unset.
     """
 
-    def __init__(self, source: Source, plan: BlockPlan, metric: Metric, is_monitored: bool = False) -> None:
-        self.source, self.plan, self.metric, self.is_monitored = source, plan, metric, is_monitored
-        self.row_count, self.feature_count = source.row_count, source.feature_count
-        self.rows_read = 0
-        self.verify_checksum: Callable[[int], None] | None = None
+    rows_read: int = 0
+    verify_checksum: Callable[[int], None] | None = None
+
+    def record_pass(self, row_count: int, get_checksum: Callable[[], int]) -> None:
+        if self.verify_checksum is not None:
+            self.verify_checksum(get_checksum())
+            self.verify_checksum = None
+        self.rows_read += row_count
+
+
+class Points(ABC):
+    """Rows and weights in blocks. Leaving the context releases what is cached."""
+
+    def __init__(self, plan: BlockPlan, metric: Metric, is_monitored: bool = False) -> None:
+        self.plan, self.metric, self.is_monitored = plan, metric, is_monitored
+        self.shape, self.row_count, self.feature_count = plan.shape, plan.shape.row_count, plan.shape.feature_count
+        self.log = PassLog()
 
     def __enter__(self) -> Self:
         return self
@@ -100,20 +113,31 @@ class Points(ABC):
         """Reduce all blocks or, by block index, at least the `regions`."""
 
     @abstractmethod
-    def gather(self) -> MemoryPoints:
+    def _read_blocks(self) -> MemoryPoints:
         """Return the same blocks in this process's memory."""
 
+    def gather(self) -> MemoryPoints:
+        """Read the rows into this process's memory, as one pass. Passes over the result are not counted."""
+        gathered = self._read_blocks()
+        self.log.record_pass(self.row_count, lambda: sum(each.get_checksum() for each in gathered.list_segments()))
+        return gathered
+
+    def cache_locally(self) -> MemoryPoints:
+        """Return the rows in this process's memory, as points whose passes count as passes over these."""
+        cached = self._read_blocks()
+        cached.log = self.log
+        return cached
+
     def map_reduce[Result](self, reduction: Reduction[Result]) -> Result:
-        if self.verify_checksum is None:
-            result = self._reduce(reduction)
+        if self.log.verify_checksum is None:
+            result, checksum = self._reduce(reduction), 0
         else:
             map_segment = partial(_map_with_checksum, reduction.map_segment)
             merge = partial(_merge_with_checksum, reduction.merge)
             result, checksum = self._reduce(
                 Reduction(reduction.name, map_segment, merge, reduction.argument, reduction.is_gathered)
             )
-            self.verify_checksum(checksum)
-        self.rows_read += self.row_count
+        self.log.record_pass(self.row_count, lambda: checksum)
         return result
 
     def compute_statistics(self, centers: Centers, name: str = "lloyd") -> Statistics:
@@ -124,12 +148,12 @@ class Points(ABC):
         reduction = Reduction(
             "take", _take_segment_rows, operator.add, (indices, self.build_unit_centers(1)), is_gathered=True
         )
-        self.rows_read += len(indices)
+        self.log.rows_read += len(indices)
         return concatenate_row_sets(self._reduce(reduction, self.plan.locate_rows(indices)))
 
     def build_centers(self, rows: Rows) -> Centers:
         """Return the centers that are nearest to `rows`."""
-        return Centers(self.metric.project(densify(rows)), self.metric)
+        return Centers.from_rows(rows, self.metric)
 
     def build_unit_centers(self, count: int) -> Centers:
         """Return centers of ones, which are valid under every metric, for passes that only sum or validate rows."""

@@ -11,36 +11,37 @@ from itertools import accumulate
 
 import numpy as np
 
-from daskmeans.io.source import Region, Rows, Source
+from daskmeans.assignment.base import NO_VECTOR
+from daskmeans.assignment.validation import check_weights
+from daskmeans.io.source import Region
 from daskmeans.kernels.exhaustive import is_exhaustive_faster
-from daskmeans.kernels.rows import EUCLIDEAN
-from daskmeans.points.centers import NO_VECTOR
+from daskmeans.kernels.tiles import EUCLIDEAN
 from daskmeans.points.segment import Origin, Segment
-from daskmeans.points.validation import check_weights
+from daskmeans.rows import Rows, RowShape
 
 _SEGMENT_BYTES = 4 * 2**20  # bounds the temporary arrays of a kernel call
 _MIN_SEGMENT_SECONDS = 2e-4  # several times the overhead of a call on the thread pool
 _SEGMENT_OVERHEAD_SECONDS = 2e-4
 
 
-def estimate_row_seconds(source: Source, n_clusters: int) -> float:
+def estimate_row_seconds(shape: RowShape, n_clusters: int) -> float:
     """Return the time to assign one row on a nominal core. It is a unit of work: no clock affects a result."""
-    if source.is_sparse:
-        return 3e-8 + source.row_bytes / 8 * (8e-9 + 1.5e-10 * n_clusters)
-    if source.feature_count <= 4 and is_exhaustive_faster(n_clusters, source.feature_count, EUCLIDEAN):
-        return 8e-9 + 1e-10 * n_clusters * max(source.feature_count, 2)
-    return 1.5e-8 + 6e-10 * source.feature_count + n_clusters * (1.3e-10 + 1.6e-11 * source.feature_count)
+    if shape.is_sparse:
+        return 3e-8 + shape.row_bytes / 8 * (8e-9 + 1.5e-10 * n_clusters)
+    if shape.feature_count <= 4 and is_exhaustive_faster(n_clusters, shape.feature_count, EUCLIDEAN):
+        return 8e-9 + 1e-10 * n_clusters * max(shape.feature_count, 2)
+    return 1.5e-8 + 6e-10 * shape.feature_count + n_clusters * (1.3e-10 + 1.6e-11 * shape.feature_count)
 
 
-def choose_segment_rows(source: Source, n_clusters: int) -> int:
-    row_seconds = estimate_row_seconds(source, n_clusters)
+def choose_segment_rows(shape: RowShape, n_clusters: int) -> int:
+    row_seconds = estimate_row_seconds(shape, n_clusters)
     # Few segments idle cores, and many cost overhead, so their number grows as the square root of the work.
-    seconds = max(math.sqrt(source.row_count * row_seconds * _SEGMENT_OVERHEAD_SECONDS), _MIN_SEGMENT_SECONDS)
-    row_count = min(seconds / row_seconds, _SEGMENT_BYTES / max(source.row_bytes, 16))
+    seconds = max(math.sqrt(shape.row_count * row_seconds * _SEGMENT_OVERHEAD_SECONDS), _MIN_SEGMENT_SECONDS)
+    row_count = min(seconds / row_seconds, _SEGMENT_BYTES / max(shape.row_bytes, 16))
     # Each segment clears and merges k * d sums. That should cost far less than its rows, but not at the price of cores.
-    merge_rows = 3e-9 * n_clusters * source.feature_count / row_seconds
+    merge_rows = 3e-9 * n_clusters * shape.feature_count / row_seconds
     return math.ceil(
-        max(row_count, min(40 * merge_rows, source.row_count / 8), min(6 * merge_rows, source.row_count / 2))
+        max(row_count, min(40 * merge_rows, shape.row_count / 8), min(6 * merge_rows, shape.row_count / 2))
     )
 
 
@@ -63,14 +64,16 @@ class Block(list[Segment]):
 class BlockPlan:
     offsets: tuple[tuple[int, ...], ...]  # the block boundaries along each row axis
     segment_rows: int
-    row_bytes: float
+    shape: RowShape
     omits_nan: bool
     memo_bytes: float = 0
 
     @classmethod
-    def from_source(cls, source: Source, n_clusters: int, omits_nan: bool, memo_bytes: float = 0) -> BlockPlan:
-        offsets = tuple(tuple(accumulate(sizes, initial=0)) for sizes in source.row_chunks)
-        return cls(offsets, choose_segment_rows(source, n_clusters), source.row_bytes, omits_nan, memo_bytes)
+    def from_chunks(
+        cls, chunks: Iterable[Iterable[int]], shape: RowShape, n_clusters: int, omits_nan: bool, memo_bytes: float = 0
+    ) -> BlockPlan:
+        offsets = tuple(tuple(accumulate(sizes, initial=0)) for sizes in chunks)
+        return cls(offsets, choose_segment_rows(shape, n_clusters), shape, omits_nan, memo_bytes)
 
     @property
     def row_shape(self) -> tuple[int, ...]:
@@ -111,7 +114,7 @@ class BlockPlan:
         origin, row_count = Origin(region, self.row_shape), rows.shape[0]
         vector = NO_VECTOR if weights is None else check_weights(weights, origin.get_indices)
         whole = Segment(rows, vector, origin, range(row_count), self.omits_nan, self.memo_bytes)
-        return Block(whole, self.segment_rows, row_count * (self.row_bytes + self.memo_bytes) + vector.nbytes)
+        return Block(whole, self.segment_rows, row_count * (self.shape.row_bytes + self.memo_bytes) + vector.nbytes)
 
 
 def reduce_tree[Result](results: Iterable[Result], merge: Callable[[Result, Result], Result]) -> Result:

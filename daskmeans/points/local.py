@@ -7,40 +7,38 @@ from typing import Any
 
 import numpy as np
 
-from daskmeans.io.opening import open_source
-from daskmeans.io.source import Region, Rows, Source
+from daskmeans.assignment.centers import Centers
+from daskmeans.assignment.metrics import Metric
+from daskmeans.io.source import Region
 from daskmeans.points.base import Points, Reduction
 from daskmeans.points.blocks import Block, BlockPlan, reduce_tree
-from daskmeans.points.centers import Centers
 from daskmeans.points.loading import BlockLoader
-from daskmeans.points.memory import choose_memo_bytes
-from daskmeans.points.metric import Metric
+from daskmeans.points.memory_plan import choose_memo_bytes
 from daskmeans.points.pool import map_threads
 from daskmeans.points.segment import Segment
 from daskmeans.progress import track_pass
+from daskmeans.rows import Rows, RowShape
 
 
 class MemoryPoints(Points):
     """Blocks that this process holds. A pass costs about 50 microseconds beyond its kernels."""
 
-    def __init__(
-        self, source: Source, plan: BlockPlan, metric: Metric, blocks: list[Block], is_monitored: bool = False
-    ):
-        super().__init__(source, plan, metric, is_monitored)
+    def __init__(self, plan: BlockPlan, metric: Metric, blocks: list[Block], is_monitored: bool = False) -> None:
+        super().__init__(plan, metric, is_monitored)
         self.blocks = blocks
 
     @classmethod
     def from_rows(cls, rows: Rows, weights: np.ndarray | None, metric: Metric, n_clusters: int) -> MemoryPoints:
         """Return points for rows that are known to be valid, such as a sample."""
-        source = open_source(rows)
-        plan = BlockPlan.from_source(source, n_clusters, True, choose_memo_bytes(source))
-        return cls(source, plan, metric, [plan.build_block(plan.get_region(0), rows, weights)])
+        shape = RowShape.from_rows(rows)
+        plan = BlockPlan.from_chunks([[shape.row_count]], shape, n_clusters, True, choose_memo_bytes(shape))
+        return cls(plan, metric, [plan.build_block(plan.get_region(0), rows, weights)])
 
     def release(self) -> None:
         self.blocks = []
 
-    def gather(self) -> MemoryPoints:
-        return MemoryPoints(self.source, self.plan, self.metric, self.blocks)
+    def _read_blocks(self) -> MemoryPoints:
+        return MemoryPoints(self.plan, self.metric, self.blocks)
 
     def _reduce[Result](self, reduction: Reduction[Result], regions: dict[int, Region] | None = None) -> Result:
         blocks = self.blocks if regions is None else [self.blocks[index] for index in regions]
@@ -94,20 +92,25 @@ class MemoryPoints(Points):
         return output
 
 
+def assign_rows(rows: Rows, centers: Centers) -> tuple[np.ndarray, np.ndarray]:
+    """Return the label and the cost of each of `rows`, which are known to be valid."""
+    return MemoryPoints.from_rows(rows, None, centers.metric, len(centers)).assign(centers)
+
+
 class StreamedPoints(Points):
     """Blocks that are read on every pass."""
 
-    def __init__(self, source: Source, loader: BlockLoader, metric: Metric) -> None:
-        super().__init__(source, loader.plan, metric, is_monitored=True)
+    def __init__(self, loader: BlockLoader, metric: Metric) -> None:
+        super().__init__(loader.plan, metric, is_monitored=True)
         self.loader = loader
 
     def release(self) -> None:
         """Nothing is cached."""
 
-    def gather(self) -> MemoryPoints:
-        loader = replace(self.loader, plan=replace(self.plan, memo_bytes=choose_memo_bytes(self.source)))
+    def _read_blocks(self) -> MemoryPoints:
+        loader = replace(self.loader, plan=replace(self.plan, memo_bytes=choose_memo_bytes(self.shape)))
         blocks = self._map_blocks(loader.load_region, self._get_regions(), "read", True)
-        return MemoryPoints(self.source, loader.plan, self.metric, list(blocks))
+        return MemoryPoints(loader.plan, self.metric, list(blocks))
 
     def _reduce[Result](self, reduction: Reduction[Result], regions: dict[int, Region] | None = None) -> Result:
         results = self._map_blocks(

@@ -5,24 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskmeans.io.source import Region, Rows
-from daskmeans.kernels.assignment import assign_rows, count_bounds
-from daskmeans.kernels.costs import SCALAR_COLUMN_COUNT
-from daskmeans.kernels.exhaustive import assign_children, is_exhaustive_faster
-from daskmeans.kernels.pairwise import compute_all_costs
-from daskmeans.kernels.rows import describe_rows
-from daskmeans.kernels.sparse import assign_sparse_rows, compute_all_sparse_costs
-from daskmeans.points.centers import NO_MATRIX, NO_VECTOR, Centers
-from daskmeans.points.rows import describe_sparse, load_dense, take_rows
-from daskmeans.points.statistics import Statistics
-from daskmeans.points.validation import check_invalid_rows
+from daskmeans.assignment.base import Memo, Output
+from daskmeans.assignment.centers import Centers
+from daskmeans.assignment.dense import load_dense
+from daskmeans.assignment.sparse import describe_sparse
+from daskmeans.assignment.statistics import Statistics
+from daskmeans.assignment.validation import check_invalid_rows
+from daskmeans.io.source import Region
+from daskmeans.rows import Rows, slice_rows, take_rows
 
-_NO_BOUNDS, _NO_ROWS = np.empty(0, np.float32), np.empty(0, np.int64)
-_NO_GAPS = np.empty((0, 0), np.float32)
-_MIN_GAP_ROWS_PER_CENTER = 16  # With fewer, the k * k distances between centers cost more than they save.
-_MIN_SERIES_CENTERS, _MIN_SERIES_ROWS = 28, 65_536  # From these sizes, bounds beat exhaustive costs on narrow rows.
-# Below this k * d, scoring every center costs less than keeping bounds.
-_MIN_BOUNDED_SIZE = 48
+_NO_ROWS = np.empty(0, np.int64)
 
 
 class Origin(NamedTuple):
@@ -41,17 +33,11 @@ class Origin(NamedTuple):
 
 
 class Assignment(NamedTuple):
-    """Labels are -1 and costs NaN for omitted rows. The next pass may overwrite `labels`."""
+    """Labels are -1 and costs NaN for omitted rows."""
 
     labels: np.ndarray
     costs: np.ndarray
     statistics: Statistics
-
-
-class _Memo(NamedTuple):
-    centers: Centers
-    labels: np.ndarray
-    bounds: np.ndarray
 
 
 class Segment:
@@ -65,11 +51,11 @@ class Segment:
         "_checksum",
         "_memos",
         "memo_bytes",
+        "missing_weight_positions",
         "omits_nan",
         "origin",
         "positions",
         "rows",
-        "weightless_rows",
         "weights",
     )
 
@@ -85,9 +71,9 @@ class Segment:
         self.rows, self.origin, self.positions = rows, origin, positions
         self.weights = weights if weights.flags.writeable else weights.copy()  # Read-only arrays compile again.
         self.omits_nan, self.memo_bytes = omits_nan, memo_bytes
-        self.weightless_rows = np.flatnonzero(np.isnan(weights)) if len(weights) else _NO_ROWS
+        self.missing_weight_positions = np.flatnonzero(np.isnan(weights)) if len(weights) else _NO_ROWS
         self._checksum: int | None = None
-        self._memos: list[_Memo] = []  # Popping is atomic, so a retried task cannot share a memo that is in use.
+        self._memos: list[Memo] = []  # Popping is atomic, so a retried task cannot share a memo that is in use.
 
     def __reduce__(self) -> tuple:
         return Segment, (self.rows, self.weights, self.origin, self.positions, self.omits_nan, self.memo_bytes)
@@ -116,14 +102,16 @@ class Segment:
             self._checksum = checksum
         return self._checksum
 
-    def find_omitted_rows(self, selection: np.ndarray, center: Centers) -> np.ndarray:
-        """Validate the rows at `selection` alone, and return whether each is omitted."""
+    def find_valid_rows(self, center: Centers, selection: np.ndarray | None = None) -> np.ndarray:
+        """Return whether each row, or each at `selection`, is valid under `center`'s metric rather than omitted."""
+        if selection is None:
+            return self.accumulate(np.zeros(len(self), np.int32), center).labels >= 0
         weights = self.weights[selection] if len(self.weights) else self.weights
         part = Segment(take_rows(self.rows, selection), weights, self.origin, range(len(selection)), self.omits_nan)
         try:
-            return part.assign_children(np.zeros(len(part), np.int32), center, 1).labels < 0
+            return part.find_valid_rows(center)
         except ValueError:
-            self.assign_children(np.zeros(len(self), np.int32), center, 1)  # names the row by its true index
+            self.find_valid_rows(center)  # names the row by its true index
             raise
 
     def take(self, selection: np.ndarray) -> tuple[Rows, np.ndarray]:
@@ -134,20 +122,13 @@ class Segment:
 
     def slice_rows(self, start: int, stop: int) -> Segment:
         """Return a view of a range of rows."""
-        positions = self.positions[start:stop]
-        if self.is_sparse:  # SciPy's slicing and its constructor both copy the stored values.
-            offsets = self.rows.indptr[start : start + len(positions) + 1]
-            rows = type(self.rows)((len(positions), self.rows.shape[1]), dtype=self.rows.dtype)
-            rows.indptr, stored = offsets - offsets[0], slice(offsets[0], offsets[-1])
-            rows.indices, rows.data = self.rows.indices[stored], self.rows.data[stored]
-        else:
-            rows = self.rows[start:stop]
+        rows, positions = slice_rows(self.rows, start, stop), self.positions[start:stop]
         return Segment(rows, self.weights[start:stop], self.origin, positions, self.omits_nan, self.memo_bytes)
 
     def get_labels(self, centers: Centers) -> np.ndarray:
-        """Return the labels, which the next pass may overwrite."""
+        """Return the labels, from the memo if it has them. The caller does not modify them."""
         for memo in self._memos:
-            if memo.centers.token == centers.token:
+            if memo.assigner.token == centers.token:
                 return memo.labels
         return self.assign(centers).labels
 
@@ -157,19 +138,23 @@ class Segment:
             memo = self._memos.pop()
         except IndexError:
             memo = None
-        if memo is not None and memo.centers.token == centers.token:
-            assignment = self.assign_children(memo.labels, centers, 1, with_costs=with_costs, with_totals=with_totals)
-            bounds = memo.bounds
-        elif self.is_sparse or self._is_exhaustive_faster(centers, memo):
-            labels, bounds = np.zeros(len(self), np.int32), _NO_BOUNDS
-            assignment = self.assign_children(
-                labels, centers, 0 if self.is_sparse else len(centers), with_costs=with_costs, with_totals=with_totals
-            )
+        assigner = centers.get_assigner(self.rows)
+        labels = np.zeros(len(self), np.int32) if memo is None else memo.labels.copy()
+        output = assigner.allocate_output(labels, with_costs, with_totals)
+        if memo is not None and memo.assigner.token == centers.token:
+            invalid_count, bounds = assigner.accumulate(self.rows, self.weights, output), memo.bounds
         else:
-            assignment, bounds = self._assign_dense(centers, memo, *self._allocate(centers, with_costs, with_totals))
+            invalid_count, bounds = assigner.assign(self.rows, self.weights, output, memo, self.memo_bytes)
+        assignment = self._check_output(centers, output, invalid_count)
         if self.memo_bytes:
-            self._memos = [_Memo(centers, assignment.labels, bounds)]
+            self._memos = [Memo(assigner, labels, bounds)]
         return assignment
+
+    def accumulate(
+        self, labels: np.ndarray, centers: Centers, *, with_costs: bool = False, with_totals: bool = False
+    ) -> Assignment:
+        """Compute the costs and the totals for given `labels`."""
+        return self.assign_children(labels, centers, 1, with_costs=with_costs, with_totals=with_totals)
 
     def assign_children(
         self,
@@ -181,75 +166,26 @@ class Segment:
         with_totals: bool = False,
     ) -> Assignment:
         """Assign each row with label p to the nearest of the `child_count` centers from ``p * child_count``."""
-        labels, (costs, totals) = labels.copy(), self._allocate(centers, with_costs, with_totals)
-        if self.is_sparse:
-            rows, packed = describe_sparse(self.rows), centers.get_sparse()
-            invalid_count = assign_sparse_rows(rows, self.weights, packed, child_count, labels, costs, totals)
-        else:
-            values, exact = load_dense(self.rows), centers.get_exact()
-            invalid_count = assign_children(
-                describe_rows(values), self.weights, exact, child_count, labels, costs, totals
-            )
-        return self._finish(centers, labels, costs, totals, invalid_count)
+        assigner = centers.get_assigner(self.rows)
+        output = assigner.allocate_output(labels.copy(), with_costs, with_totals)
+        invalid_count = assigner.assign_children(self.rows, self.weights, output, child_count)
+        return self._check_output(centers, output, invalid_count)
 
-    def compute_all_costs(self, centers: Centers, takes_root: bool, output: np.ndarray) -> None:
+    def compute_costs(self, centers: Centers, takes_root: bool, output: np.ndarray) -> None:
         """Write every row's cost to every center into the C-order `output`; omitted rows get NaN."""
-        if self.is_sparse:
-            compute_all_sparse_costs(describe_sparse(self.rows), centers.get_sparse(), takes_root, output)
-        else:
-            values, exact, panels = load_dense(self.rows), centers.get_exact(), centers.get_panels()
-            compute_all_costs(describe_rows(values), exact, panels, takes_root, output.ctypes.data, output.itemsize)
+        centers.get_assigner(self.rows).compute_costs(self.rows, takes_root, output)
         if not np.isfinite(output[:, 0]).all():
-            self.assign_children(np.zeros(len(self), np.int32), centers, 1)  # raises unless the rows may be omitted
+            self.find_valid_rows(centers)  # raises unless the rows may be omitted
 
-    def _is_exhaustive_faster(self, centers: Centers, memo: _Memo | None) -> bool:
-        # Bounds repay their first pass only in a series, which shows at its second pass.
-        is_series = memo is not None and centers.order is not None and _is_same_order(memo.centers.order, centers.order)
-        if is_series and len(centers) >= _MIN_SERIES_CENTERS and len(self) > _MIN_SERIES_ROWS:
-            return False
-        return is_exhaustive_faster(len(centers), self.rows.shape[1], centers.get_exact().metric)
-
-    def _allocate(self, centers: Centers, with_costs: bool, with_totals: bool) -> tuple[np.ndarray, np.ndarray]:
-        width = -(-self.rows.shape[1] // 4) * 4 + SCALAR_COLUMN_COUNT
-        totals = np.zeros((len(centers), width)) if with_totals else NO_MATRIX
-        return np.empty(len(self)) if with_costs else NO_VECTOR, totals
-
-    def _assign_dense(
-        self, centers: Centers, memo: _Memo | None, costs: np.ndarray, totals: np.ndarray
-    ) -> tuple[Assignment, np.ndarray]:
-        packed, order = centers.get_filter(), centers.order
-        bounds = drifts = _NO_BOUNDS
-        gaps, unit_ratio = _NO_GAPS, 1.0
-        if memo is not None and len(memo.bounds) and _is_same_order(memo.centers.order, order):
-            labels, bounds, drifts = memo.labels, memo.bounds, centers.get_drifts(memo.centers)
-            unit_ratio = packed.length_unit / memo.centers.get_filter().length_unit
-            if len(self) >= _MIN_GAP_ROWS_PER_CENTER * len(centers):
-                gaps = centers.get_gaps()
-        else:
-            labels, group_count = np.empty(len(self), np.int32), -(-len(centers) // packed.group_size)
-            is_bounded = order is not None and centers.metric.name != "kl" and centers.values.size >= _MIN_BOUNDED_SIZE
-            if is_bounded and 4 * group_count <= self.memo_bytes:
-                bounds = np.zeros(count_bounds(len(self), group_count), np.float32)
-        values, exact = load_dense(self.rows), centers.get_exact()
-        invalid_count = assign_rows(
-            describe_rows(values), self.weights, exact, packed, labels, costs, totals, bounds, drifts, gaps, unit_ratio
-        )
-        return self._finish(centers, labels, costs, totals, invalid_count), bounds
-
-    def _finish(
-        self, centers: Centers, labels: np.ndarray, costs: np.ndarray, totals: np.ndarray, invalid_count: int
-    ) -> Assignment:
-        partly_missing_count = 0
+    def _check_output(self, centers: Centers, output: Output, invalid_count: int) -> Assignment:
+        (labels, costs, totals), partly_missing_count = output, 0
         if invalid_count:
             selection = np.flatnonzero(labels < 0)
             rows, indices = self.rows[selection], self.get_indices(selection)
             partly_missing_count = check_invalid_rows(
                 rows, indices, self.origin.row_shape, centers.metric, self.omits_nan
             )
-        if len(self.weightless_rows) and len(used := self.weightless_rows[labels[self.weightless_rows] >= 0]):
+        positions = self.missing_weight_positions
+        if len(positions) and len(used := positions[labels[positions] >= 0]):
             raise ValueError(f"sample_weight contains NaN or a missing value at row {self.get_indices(used)[0]}.")
         return Assignment(labels, costs, Statistics(totals, self.is_sparse, invalid_count, partly_missing_count))
-
-
-def _is_same_order(first: np.ndarray | None, second: np.ndarray | None) -> bool:
-    return first is second or (first is not None and second is not None and np.array_equal(first, second))

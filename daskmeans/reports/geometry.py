@@ -6,10 +6,10 @@ import numpy as np
 from sklearn.decomposition import PCA
 from sklearn.preprocessing import StandardScaler, normalize
 
+from daskmeans.assignment.centers import Centers
 from daskmeans.io.source import Rows
-from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
-from daskmeans.points.rows import RowSet, densify
+from daskmeans.rows import RowSet, densify
 
 
 class Projection(NamedTuple):

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from daskmeans.assignment.centers import Centers
 from daskmeans.estimators.selection import CRITERIA, ClusterCountSelection
 from daskmeans.estimators.storage import encode_parameters
 from daskmeans.io.labeled import Coordinates, Variable
 from daskmeans.io.source import Source
-from daskmeans.points.centers import Centers
 from daskmeans.reports import charts
 from daskmeans.reports.geometry import compute_profiles, project_sample
 from daskmeans.reports.markup import Markup, build_element, build_fields, build_image, build_section, build_table

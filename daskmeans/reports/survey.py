@@ -6,10 +6,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from daskmeans.algorithms.priority import PrioritySample, Request, sample_segment
+from daskmeans.assignment.centers import Centers
 from daskmeans.points.base import NO_ROWS_MESSAGE, Points, Reduction
-from daskmeans.points.centers import Centers
-from daskmeans.points.rows import RowSet
 from daskmeans.points.segment import Segment
+from daskmeans.rows import RowSet
 
 # More rows only saturate a scatter plot. Wide rows meet the limit in bytes first.
 MAX_SAMPLE_ROWS, MIN_SAMPLE_ROWS, SAMPLE_BYTES = 5000, 50, 16 * 2**20
@@ -88,9 +88,9 @@ def _survey_segment(segment: Segment, argument: tuple[Centers, Request, MapGrid 
 
 
 def survey_points(points: Points, centers: Centers, seed: int) -> Survey:
-    limit = int(np.clip(SAMPLE_BYTES // max(points.source.row_bytes, 1), MIN_SAMPLE_ROWS, MAX_SAMPLE_ROWS))
+    limit = int(np.clip(SAMPLE_BYTES // max(points.shape.row_bytes, 1), MIN_SAMPLE_ROWS, MAX_SAMPLE_ROWS))
     request = Request(seed, np.ones(len(centers)), np.array([np.inf, 0.0]), limit)
-    grid = MapGrid.from_row_shape(points.source.row_shape)
+    grid = MapGrid.from_row_shape(points.plan.row_shape)
     totals = points.map_reduce(Reduction("report", _survey_segment, _Totals.merge, (centers, request, grid)))
     if not totals.sizes.any():
         raise ValueError(NO_ROWS_MESSAGE)

@@ -7,8 +7,8 @@ import scipy.sparse as sp
 import sklearn.cluster
 
 from daskmeans import KMeans
-from daskmeans.algorithms import auto, training
-from daskmeans.algorithms.effort import plan_effort
+from daskmeans.algorithms.auto import driver, training
+from daskmeans.algorithms.auto.budget import plan_budget
 from daskmeans.io.opening import open_source
 from tests.support.oracles import assert_consistent, compute_costs, make_blobs
 
@@ -59,7 +59,7 @@ def test_growth_finds_many_clusters_in_many_dimensions(is_sorted):
     labels = ((centers**2).sum(axis=1) - 2 * X @ centers.T).argmin(axis=1)
     optimum = sum(((X[3:][labels[3:] == j] - X[3:][labels[3:] == j].mean(axis=0)) ** 2).sum() for j in range(600))
     X = X[labels.argsort()] if is_sorted else X
-    assert plan_effort(open_source(X), 604, 1e-4).breathing_passes == 0
+    assert plan_budget(open_source(X), 604, 1e-4).breathing_passes == 0
     assert KMeans(604, random_state=0).fit(X).inertia_ <= 1.002 * optimum
 
 
@@ -108,7 +108,7 @@ def test_search_repeats_when_the_sample_misses_costly_rows(monkeypatch):
         blind_points.append(type(points).from_rows(visible, None, points.metric, 4))
         return training.open_training_set(blind_points[0], *arguments)
 
-    monkeypatch.setattr(auto, "open_training_set", open_blind_set)
+    monkeypatch.setattr(driver, "open_training_set", open_blind_set)
     assert KMeans(4, random_state=0).fit(X).inertia_ <= 1.001 * compute_inertia(X, centers)
 
 

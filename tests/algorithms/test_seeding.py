@@ -5,13 +5,13 @@ from daskmeans import KMeans
 from daskmeans.algorithms.priority import Request, draw_priority_sample
 from daskmeans.algorithms.sampling import draw_sample
 from daskmeans.algorithms.seeding import choose_initial_centers
+from daskmeans.assignment.metrics import Euclidean
 from daskmeans.points.local import MemoryPoints
-from daskmeans.points.metric import Metric
 from tests.support.oracles import make_blobs
 
 
 def hold_rows(X, weights=None):
-    return MemoryPoints.from_rows(X, weights, Metric(), 8)
+    return MemoryPoints.from_rows(X, weights, Euclidean(), 8)
 
 
 # Spambase: Bahmani et al. (2012). Cloud, per row: Arthur and Vassilvitskii (2007).

@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from daskmeans.algorithms.lloyd import enable_bounds
+from daskmeans.assignment.centers import Centers
+from daskmeans.assignment.metrics import METRICS, Euclidean
 from daskmeans.kernels.costs import take_logarithms
 from daskmeans.kernels.random import draw_uniforms
 from daskmeans.kernels.simd import MULTIPLIES_INT16_PAIRS
-from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
-from daskmeans.points.metric import Metric
 from tests.support.oracles import compute_costs, make_blobs
 
 DISTRIBUTIONS = {
@@ -48,7 +48,7 @@ def assert_nearest(points, X, centers):
 def test_labels_stay_exact_while_centers_move(shape, distribution, seed):
     (row_count, feature_count, n_clusters), rng, draw = shape, np.random.default_rng(seed), DISTRIBUTIONS[distribution]
     X = draw(rng, (row_count, feature_count))
-    points = MemoryPoints.from_rows(X, None, Metric(), n_clusters)
+    points = MemoryPoints.from_rows(X, None, Euclidean(), n_clusters)
     centers = enable_bounds(points, Centers(draw(rng, (n_clusters, feature_count)), points.metric))
     for step in (0, 1e-6, 0.01, 1, 0.1, 0):
         is_moved = rng.random((n_clusters, 1)) < 0.3
@@ -62,10 +62,10 @@ def test_labels_stay_exact_while_centers_move(shape, distribution, seed):
 @pytest.mark.parametrize("feature_count", [3, 40, 385])
 def test_rows_next_to_a_boundary_are_rechecked(feature_count):
     rng = np.random.default_rng(feature_count)
-    centers = Centers(rng.normal(size=(64, feature_count)), Metric())
+    centers = Centers(rng.normal(size=(64, feature_count)), Euclidean())
     first, second = centers.values[rng.integers(64, size=(2, 3000))]
     X = (first + second) / 2 + (first - second) * rng.normal(size=(3000, 1)) * 10.0 ** rng.integers(-11, -2, (3000, 1))
-    assert centers.get_filter().is_quantized == (MULTIPLIES_INT16_PAIRS and feature_count > 3)
+    assert centers.get_assigner(X).get_filter().is_quantized == (MULTIPLIES_INT16_PAIRS and feature_count > 3)
     assert_nearest(MemoryPoints.from_rows(X, None, centers.metric, 64), X, centers)
 
 
@@ -75,7 +75,7 @@ def test_every_dtype_and_layout(dtype, layout):
     values = np.random.default_rng(0).uniform(0, 2 if dtype == "?" else 100, (602, 14))
     values = (values > 1 if dtype == "?" else values).astype(dtype)
     X = {"C": values, "F": np.asfortranarray(values), "strided": values[::2, ::2], "reversed": values[::-1]}[layout]
-    centers = Centers(X[:9].astype(float) + 0.25 * np.arange(9)[:, None], Metric())
+    centers = Centers(X[:9].astype(float) + 0.25 * np.arange(9)[:, None], Euclidean())
     assert_nearest(MemoryPoints.from_rows(X, None, centers.metric, 9), X, centers)
 
 
@@ -84,7 +84,7 @@ def test_other_metrics(shape, name, scale, seed):
     (row_count, feature_count, n_clusters), rng = shape, np.random.default_rng(seed)
     X = scale * rng.poisson(rng.gamma(0.7, 4, feature_count), (row_count + n_clusters, feature_count))
     X[:, 0] += scale
-    points = MemoryPoints.from_rows(X[n_clusters:], None, Metric(name), n_clusters)
+    points = MemoryPoints.from_rows(X[n_clusters:], None, METRICS[name](), n_clusters)
     centers = points.build_centers(X[:n_clusters])
     labels, costs = points.assign(centers)
     expected, noise = compute_costs(X[n_clusters:], centers.values, name), 1e-10 * (scale if name == "kl" else 1)
@@ -135,7 +135,7 @@ def test_results_are_identical_on_other_vector_widths_and_thread_counts(tmp_path
 @pytest.mark.parametrize("feature_count", [3, 20, 70])
 def test_bounds_and_gaps_stay_exact_over_lloyd_iterations(feature_count):
     X = make_blobs(70_000 if feature_count == 3 else 8000, feature_count, 20, spread=2)[0]
-    points = MemoryPoints.from_rows(X, None, Metric(), 1)
+    points = MemoryPoints.from_rows(X, None, Euclidean(), 1)
     centers = enable_bounds(points, points.build_centers(X[: 30 if feature_count == 3 else 100]))
     for _ in range(8):
         assert_nearest(points, X, centers)

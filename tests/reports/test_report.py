@@ -14,13 +14,13 @@ import xarray as xr
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
 from daskmeans import KMeans, XMeans, write_report
+from daskmeans.assignment.centers import Centers
+from daskmeans.assignment.metrics import Euclidean
 from daskmeans.estimators.selection import ClusterCountSelection
-from daskmeans.points.centers import Centers
-from daskmeans.points.metric import Metric
-from daskmeans.points.rows import RowSet
 from daskmeans.reports import survey as survey_module
 from daskmeans.reports.geometry import compute_profiles, project_sample
 from daskmeans.reports.markup import build_element
+from daskmeans.rows import RowSet
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 
@@ -209,7 +209,7 @@ def test_projection_keeps_the_standardized_distances_of_rows_in_a_plane(convert)
     deviations = np.array([1.0, 10.0, 100.0, 1000.0])
     scaled = RANDOM.random((30, 2)) @ RANDOM.random((2, 4)) + 5
     sample = RowSet(np.arange(30), convert(scaled * deviations), np.ones(30))
-    projection = project_sample(sample, Centers(scaled[:2] * deviations, Metric("euclidean", deviations)), list("abcd"))
+    projection = project_sample(sample, Centers(scaled[:2] * deviations, Euclidean(deviations)), list("abcd"))
     distances = np.linalg.norm(projection.rows - projection.centers[0], axis=1)
     np.testing.assert_allclose(distances, np.linalg.norm(scaled - scaled[0], axis=1), atol=1e-8)
 

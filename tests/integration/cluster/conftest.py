@@ -5,7 +5,7 @@ import zarr
 from distributed import Client, LocalCluster
 
 from daskmeans import KMeans
-from daskmeans.points import graph
+from daskmeans.points import tasks
 from tests.io.conftest import s3_bucket, s3_filesystem  # noqa: F401
 from tests.support.faults import Faults, open_faulty_array, wait_until
 from tests.support.workload import CHUNK_COUNT, CHUNK_ROWS, CLUSTER_OPTIONS, FEATURE_COUNT, PARAMETERS
@@ -80,7 +80,7 @@ def fit_undisturbed(store_path):
 @pytest.fixture
 def streamed(monkeypatch):
     """Leave no memory for cached rows."""
-    monkeypatch.setattr("daskmeans.points.memory._SPILL_FRACTION", 0)
+    monkeypatch.setattr("daskmeans.points.memory_plan._SPILL_FRACTION", 0)
 
 
 @pytest.fixture(params=["cached", "streamed"])
@@ -93,9 +93,9 @@ def residency(request):
 @pytest.fixture
 def before_pass(monkeypatch):
     """Return a function that registers ``callback(name)``, which runs before each graph is submitted."""
-    track_pass = graph.track_pass
+    track_pass = tasks.track_pass
 
     def register(callback):
-        monkeypatch.setattr(graph, "track_pass", lambda name, count: (callback(name), track_pass(name, count))[1])
+        monkeypatch.setattr(tasks, "track_pass", lambda name, count: (callback(name), track_pass(name, count))[1])
 
     return register

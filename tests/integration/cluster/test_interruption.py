@@ -52,7 +52,7 @@ def list_running_states(dask_worker):
 def test_interrupt_stops_tasks_within_a_run(
     client, cluster, faulty_array, faults, before_pass, fit_undisturbed, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("daskmeans.points.graph.MAX_TASK_COUNT", 3)  # runs of 16 blocks
+    monkeypatch.setattr("daskmeans.points.tasks.MAX_TASK_COUNT", 3)  # runs of 16 blocks
     model, names = KMeans(**PARAMETERS, checkpoint=tmp_path / "checkpoint.npz"), []
     main_thread = threading.main_thread().ident
     with react_to_blocked_reads(faults, lambda: signal.pthread_kill(main_thread, signal.SIGINT)) as is_injected:
@@ -80,7 +80,7 @@ KILLED_CLIENT = """
 import os, signal, sys
 from distributed import Client
 from daskmeans import KMeans
-from daskmeans.points.graph import GraphPoints
+from daskmeans.points.tasks import GraphPoints
 from daskmeans.io.arrays import chunking
 from tests.support.workload import CHUNK_ROWS, FEATURE_COUNT, PARAMETERS
 

@@ -15,9 +15,9 @@ from distributed import wait
 
 from daskmeans import KMeans
 from daskmeans.io.opening import open_source
-from daskmeans.points import memory
+from daskmeans.points import memory_plan
 from daskmeans.points.loading import BlockLoader
-from daskmeans.points.memory import MEMORY_LIMIT_KEY, plan_memory
+from daskmeans.points.memory_plan import MEMORY_LIMIT_KEY, plan_memory
 from tests.support.faults import assert_identical, open_faulty_array, wait_until
 from tests.support.workload import CHUNK_COUNT, CHUNK_ROWS, PARAMETERS
 
@@ -81,7 +81,7 @@ def test_cache_is_dropped_when_it_no_longer_fits(
     def shrink_cluster(name):
         names.append(name)
         if len(names) == 3:
-            monkeypatch.setattr(memory, "_SPILL_FRACTION", 0)
+            monkeypatch.setattr(memory_plan, "_SPILL_FRACTION", 0)
             monkeypatch.setattr(client, "nthreads", lambda: dict([nthreads().popitem()]))
 
     before_pass(shrink_cluster)
@@ -120,7 +120,9 @@ def test_projection_covers_the_measured_peak(client, tmp_path, shape, chunk_rows
     assert peaks.keys() == levels.keys()
     growth = max(peaks[address] - levels[address] for address in levels)
     # A worker that has not run a task yet grows by its imports too.
-    assert plan.required_bytes - memory._MIN_WORKER_BYTES < growth < plan.peak_bytes - memory._MIN_WORKER_BYTES
+    assert (
+        plan.required_bytes - memory_plan._MIN_WORKER_BYTES < growth < plan.peak_bytes - memory_plan._MIN_WORKER_BYTES
+    )
 
 
 def test_threads_are_lowered_to_fit(store_path, fit_undisturbed, monkeypatch):
@@ -155,7 +157,7 @@ def test_persisted_array_on_threads_is_not_copied(chunk_rows):
 
 
 def test_failed_fit_releases_everything_while_its_traceback_lives(client, cluster, rows, tmp_path, monkeypatch):
-    monkeypatch.setattr("daskmeans.points.cluster._MAX_SHARED_WEIGHT_BYTES", 0)
+    monkeypatch.setattr("daskmeans.points.workers._MAX_SHARED_WEIGHT_BYTES", 0)
     values = rows.copy()
     values[30_000, 2] = np.nan
     array = zarr.create_array(tmp_path / "x.zarr", data=values, chunks=(CHUNK_ROWS, -1))

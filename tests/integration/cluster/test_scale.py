@@ -40,7 +40,7 @@ def test_small_chunks_give_few_tasks(rows, tmp_path, submitted_graphs, open_inpu
 
 @pytest.mark.usefixtures("client", "streamed")
 def test_task_count_has_a_limit(store_path, submitted_graphs, monkeypatch, fit_undisturbed):
-    monkeypatch.setattr("daskmeans.points.graph.MAX_TASK_COUNT", 4)
+    monkeypatch.setattr("daskmeans.points.tasks.MAX_TASK_COUNT", 4)
     assert KMeans(**PARAMETERS).fit(store_path).inertia_ == fit_undisturbed().inertia_
     assert max(sum(key_split(key) == "daskmeans-lloyd" for key in keys) for keys in submitted_graphs) == 3
 

@@ -37,7 +37,7 @@ def test_weights_with_a_remote_source(store_path, rows, fit_undisturbed, monkeyp
     weights = np.full(len(rows), 2.5) if kind == "scalar" else np.abs(rows[:, 0])
     expected = fit_undisturbed(weights, init="k-means++")
     if kind == "shipped":
-        monkeypatch.setattr("daskmeans.points.cluster._MAX_SHARED_WEIGHT_BYTES", 0)
+        monkeypatch.setattr("daskmeans.points.workers._MAX_SHARED_WEIGHT_BYTES", 0)
     weights = {"dask": da.from_array(weights, 5000), "scalar": 2.5}.get(kind, weights)
     assert_identical(KMeans(**PARAMETERS, init="k-means++").fit(store_path, sample_weight=weights), expected)
 

@@ -1,13 +1,13 @@
 """Choice of the Points implementation for a source."""
 
+from daskmeans.assignment.metrics import Metric
 from daskmeans.io.opening import open_weights
 from daskmeans.io.source import GraphSource, ReadableSource, Source
 from daskmeans.points.base import Points
 from daskmeans.points.blocks import BlockPlan
 from daskmeans.points.loading import BlockLoader
 from daskmeans.points.local import MemoryPoints, StreamedPoints
-from daskmeans.points.memory import choose_memo_bytes, plan_memory
-from daskmeans.points.metric import Metric
+from daskmeans.points.memory_plan import choose_memo_bytes, describe_shape, plan_memory
 from daskmeans.points.pool import get_thread_count, map_threads
 from daskmeans.progress import is_progress_shown
 
@@ -16,8 +16,9 @@ def open_points(
     source: Source, weights: Source | None, metric: Metric, n_clusters: int, omits_nan: bool, *, is_reused: bool = True
 ) -> Points:
     """Return points on the active client, or else on threads. If `is_reused`, data that fit are kept in memory."""
-    memo_bytes = choose_memo_bytes(source) if source.is_in_memory else 0
-    plan = BlockPlan.from_source(source, n_clusters, omits_nan, memo_bytes)
+    shape = describe_shape(source)
+    memo_bytes = choose_memo_bytes(shape) if source.is_in_memory else 0
+    plan = BlockPlan.from_chunks(source.row_chunks, shape, n_clusters, omits_nan, memo_bytes)
     if source.is_in_memory and isinstance(weights, GraphSource):
         weights = open_weights(weights.array[..., 0].compute(), source)
     streamed = None
@@ -25,15 +26,15 @@ def open_points(
         loader = BlockLoader(plan, source, weights)
         if source.is_in_memory:
             blocks = map_threads(loader.load_region, list(map(plan.get_region, range(plan.block_count))))
-            return MemoryPoints(source, plan, metric, list(blocks), is_monitored=is_progress_shown())
-        streamed = StreamedPoints(source, loader, metric)
+            return MemoryPoints(plan, metric, list(blocks), is_monitored=is_progress_shown())
+        streamed = StreamedPoints(loader, metric)
 
     from daskmeans.execution.executors import LocalExecutor, find_executor
-    from daskmeans.points.graph import GraphPoints
+    from daskmeans.points.tasks import GraphPoints
 
     executor = find_executor()
     if not isinstance(executor, LocalExecutor):
-        from daskmeans.points.cluster import ClusterPoints
+        from daskmeans.points.workers import ClusterPoints
 
         return ClusterPoints(source, weights, plan, metric, executor, n_clusters, is_reused)
     memory = plan_memory(source, n_clusters)
@@ -49,6 +50,6 @@ def open_points(
 
 def _hold_in_memory(points: Points) -> Points:
     with points:
-        gathered = points.gather()
+        gathered = points.cache_locally()
     gathered.is_monitored = True
     return gathered

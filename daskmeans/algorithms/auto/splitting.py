@@ -5,14 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from daskmeans.algorithms.seeds import derive_seed
+from daskmeans.assignment.centers import Centers
+from daskmeans.assignment.statistics import Statistics
 from daskmeans.kernels.moves import find_partners
 from daskmeans.kernels.random import draw_members, draw_uniforms
 from daskmeans.points.base import Points, Reduction
-from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
 from daskmeans.points.pool import map_threads
 from daskmeans.points.segment import Segment
-from daskmeans.points.statistics import Statistics
 
 _OUTLIER_COST_RATIO = 20  # to the cluster's mean cost; 4.5 standard deviations in one dimension
 _MAX_MATRIX_BYTES = 4 * 2**20
@@ -40,7 +40,7 @@ def _sum_halves(segment: Segment, argument: tuple[Centers, Centers, int]) -> _Ha
     parents, copies, seed = argument
     labels, indices = segment.get_labels(parents), segment.get_indices()
     halves = 2 * labels + (draw_uniforms(seed, indices) < 0.5)
-    _, costs, statistics = segment.assign_children(halves, copies, 1, with_costs=True, with_totals=True)
+    _, costs, statistics = segment.accumulate(halves, copies, with_costs=True, with_totals=True)
     uniforms = draw_uniforms(derive_seed(seed, "member"), indices)
     return _Halves(statistics, draw_members(uniforms, labels, costs, segment.weights, indices, len(parents)))
 
@@ -103,7 +103,7 @@ def propose_merges(centers: Centers, weights: np.ndarray) -> Merges:
     def find_segment_partners(segment: Segment) -> None:
         for start in range(0, len(segment), step):
             part = segment.slice_rows(start, start + step)
-            part.compute_all_costs(centers, False, costs := np.empty((len(part), count)))
+            part.compute_costs(centers, False, costs := np.empty((len(part), count)))
             find_partners(costs, weights, part.positions.start, *merges)
 
     list(map_threads(find_segment_partners, rows.blocks[0]))

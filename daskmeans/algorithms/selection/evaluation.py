@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskmeans.algorithms import scores
 from daskmeans.algorithms.lloyd import Clustering, build_clustering
 from daskmeans.algorithms.priority import PrioritySample, Request, sample_segment
+from daskmeans.algorithms.selection import scores
+from daskmeans.assignment.centers import Centers
+from daskmeans.assignment.statistics import Statistics
 from daskmeans.points.base import Points, Reduction
-from daskmeans.points.centers import Centers
-from daskmeans.points.local import MemoryPoints
+from daskmeans.points.local import assign_rows
 from daskmeans.points.segment import Segment
-from daskmeans.points.statistics import Statistics
 
 _SAMPLE_MARGIN = 1.25  # Segments emit this many times the rows that the sample needs.
 
@@ -45,9 +45,9 @@ def _sum_spreads(segment: Segment, argument: tuple[list[tuple[Centers, Centers]]
     candidates, request = argument
     distances, squares = [], []
     for centers, means in candidates:
-        labels, costs, statistics = segment.assign_children(segment.get_labels(centers), means, 1, with_costs=True)
+        labels, costs, statistics = segment.accumulate(segment.get_labels(centers), means, with_costs=True)
         valid = labels >= 0 if statistics.omitted_count else slice(None)
-        row_squares = scores.convert_to_squares(costs[valid], centers.metric)
+        row_squares = centers.metric.convert_to_squares(costs[valid])
         row_distances = np.sqrt(row_squares)
         if len(segment.weights):
             row_squares, row_distances = row_squares * segment.weights[valid], row_distances * segment.weights[valid]
@@ -61,8 +61,7 @@ def _score_sample(sample: PrioritySample, candidates: list[Centers]) -> np.ndarr
     if not len(rows.indices):
         return np.full(len(candidates), np.nan)
     weights, metric = sample.get_rows().weights, candidates[0].metric
-    points = MemoryPoints.from_rows(rows.rows, None, metric, 1)
-    labelings = [points.assign(centers)[0] for centers in candidates]
+    labelings = [assign_rows(rows.rows, centers)[0] for centers in candidates]
     return scores.compute_silhouettes(rows.rows, weights, weights / np.maximum(rows.weights, 1), labelings, metric)
 
 

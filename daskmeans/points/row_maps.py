@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from daskmeans.assignment.centers import Centers
 from daskmeans.io.source import Region, Source
 from daskmeans.points.blocks import BlockPlan
-from daskmeans.points.centers import Centers
+from daskmeans.points.factory import open_points
 from daskmeans.points.loading import BlockLoader
 from daskmeans.points.local import MemoryPoints
-from daskmeans.points.opening import open_points
+from daskmeans.points.memory_plan import describe_shape
 from daskmeans.points.segment import Segment
 
 ASSIGNMENT_DTYPE = np.dtype([("label", np.int32), ("distance", np.float64)])
@@ -31,18 +32,18 @@ def fill_assignments(segment: Segment, centers: Centers, output: np.ndarray) -> 
     fields = output.dtype.names or ()
     output["label"], costs, statistics = segment.assign(centers, with_costs="distance" in fields)
     if "distance" in fields:
-        output["distance"] = np.sqrt(costs) if centers.metric.name == "euclidean" else costs
+        output["distance"] = centers.metric.convert_to_distances(costs)
     if "partly_missing" in fields:
         output["partly_missing"] = 0
         output["partly_missing"][:1] = statistics.partly_missing_count
 
 
 def fill_distances(segment: Segment, centers: Centers, output: np.ndarray) -> None:
-    segment.compute_all_costs(centers, centers.metric.name == "euclidean", output)
+    segment.compute_costs(centers, centers.metric.is_euclidean, output)
 
 
 def fill_costs(segment: Segment, centers: Centers, output: np.ndarray) -> None:
-    segment.compute_all_costs(centers, False, output)
+    segment.compute_costs(centers, False, output)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +88,8 @@ def _map_lazily(source: Source, row_map: RowMap, omits_nan: bool) -> Any:
     if array.chunksize[0] > (limit := max(_MAX_OUTPUT_BLOCK_BYTES // int(row_bytes), 1)) and row_map.width:
         sizes = [min(limit, size - start) for size in array.chunks[0] for start in range(0, size, limit)]
         array = array.rechunk({0: tuple(sizes)})
-    loader = BlockLoader(BlockPlan.from_source(source, len(row_map.centers), omits_nan), None, None)
+    plan = BlockPlan.from_chunks(source.row_chunks, describe_shape(source), len(row_map.centers), omits_nan)
+    loader = BlockLoader(plan, None, None)
     name = f"daskmeans-{row_map.fill.__name__.removeprefix('fill_')}"
     token = dask.tokenize.tokenize(array.name, row_map.centers.token, name, row_map.dtype, omits_nan)
     job = dask.delayed((row_map, loader), name=f"daskmeans-centers-{token}", traverse=False)

@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from daskmeans.algorithms.effort import plan_effort
+from daskmeans.algorithms.auto.budget import plan_budget
+from daskmeans.algorithms.auto.search import search_centers
+from daskmeans.algorithms.auto.training import open_training_set
+from daskmeans.algorithms.checkpoint import NO_CHECKPOINT
 from daskmeans.algorithms.fitting import Settings, run_restarts
 from daskmeans.algorithms.lloyd import Clustering, build_clustering, enable_bounds
 from daskmeans.algorithms.minibatch import update_online
-from daskmeans.algorithms.search import search_centers
-from daskmeans.algorithms.training import open_training_set
-from daskmeans.io.checkpoint import NO_CHECKPOINT
+from daskmeans.assignment.centers import Centers
+from daskmeans.assignment.statistics import Statistics
 from daskmeans.points.base import Points
-from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
-from daskmeans.points.statistics import Statistics
 
 # Later batches move the first centers anyway, so these get a fraction of a fit's search.
 _START_ROWS_PER_CENTER, _MIN_START_ROWS = 64, 2048
@@ -27,14 +27,16 @@ def choose_stream_centers(points: Points, settings: Settings, seed: int) -> Cent
     if settings.algorithm != "auto" or settings.n_init > 1:
         return run_restarts(points, settings, seed, NO_CHECKPOINT, None).centers
     row_count = max(_START_ROWS_PER_CENTER * settings.n_clusters, _MIN_START_ROWS)
-    effort = plan_effort(points.source, settings.n_clusters, settings.tol)
-    pass_count = min(effort.breathing_passes, _START_PASSES)
-    effort = effort._replace(search_rows=row_count, breathing_passes=pass_count, batch_count=0)
+    budget = plan_budget(points.shape, settings.n_clusters, settings.tol)
+    pass_count = min(budget.breathing_passes, _START_PASSES)
+    budget = budget._replace(search_rows=row_count, breathing_passes=pass_count, batch_count=0)
     training = open_training_set(points, settings.n_clusters, row_count, seed, None, NO_CHECKPOINT)
-    return search_centers(training, settings.init, settings.n_clusters, effort, seed)[0]
+    return search_centers(training, settings.init, settings.n_clusters, budget, seed)[0]
 
 
-def absorb_batch(points: Points, centers: Centers, weights: np.ndarray) -> tuple[Statistics, np.ndarray, Clustering]:
+def update_with_batch(
+    points: Points, centers: Centers, weights: np.ndarray
+) -> tuple[Statistics, np.ndarray, Clustering]:
     """Update `centers`, which have attracted `weights` so far, with `points`.
 
     Returns the statistics of the batch under `centers`, the new weights, and its clustering by the new centers.

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from daskmeans.algorithms.effort import estimate_move_passes, scale_rows
+from daskmeans.algorithms.auto.budget import estimate_move_passes, scale_rows
+from daskmeans.algorithms.auto.splitting import Merges, merge_pair, propose_merges, propose_splits, split_centers
 from daskmeans.algorithms.lloyd import Clustering, build_clustering, run_lloyd
 from daskmeans.algorithms.seeds import create_generator, derive_seed
-from daskmeans.algorithms.splitting import Merges, merge_pair, propose_merges, propose_splits, split_centers
-from daskmeans.points.centers import Centers
+from daskmeans.assignment.centers import Centers
 from daskmeans.points.local import MemoryPoints
 
 _TRIAL_TOLERANCE = 1e-3
@@ -54,19 +54,21 @@ def search_by_breathing(points: MemoryPoints, centers: Centers, pass_count: int,
     """
     n_clusters, generator = len(centers), create_generator(seed, "breathing")
     best = run_lloyd(points, centers, 2, _TRIAL_TOLERANCE, has_momentum=True)
-    split_passes, merge_passes = estimate_move_passes(points.source, n_clusters)
+    split_passes, merge_passes = estimate_move_passes(points.shape, n_clusters)
     estimates, spent, failure_count = [best.updated_inertia], float(len(best.history)), 0
     max_count = min(max(n_clusters // 6, 4), max(n_clusters // 2, 1))
     # Trials cost little on few rows. On many, repeated failures are good evidence of a minimum.
     max_failures = 4 if points.row_count > 8192 else 20
 
-    def is_hopeless(trial: Clustering) -> bool:
+    def should_abandon(trial: Clustering) -> bool:
         return len(trial.history) > 1 and trial.updated_inertia - best.updated_inertia > _HOPELESS_GAINS * trial.gain
 
     while best.updated_inertia > 0 and failure_count < max_failures:
         is_affordable = spent + _TYPICAL_TRIAL_PASSES + merge_passes <= pass_count
-        was_fruitful = not failure_count and (len(estimates) == 1 or estimates[-1] < (1 - _LARGE_GAIN) * estimates[-2])
-        if not (is_affordable or was_fruitful):
+        has_large_gain = not failure_count and (
+            len(estimates) == 1 or estimates[-1] < (1 - _LARGE_GAIN) * estimates[-2]
+        )
+        if not (is_affordable or has_large_gain):
             break
         if failure_count % 3 == 0:
             splits = propose_splits(
@@ -90,7 +92,7 @@ def search_by_breathing(points: MemoryPoints, centers: Centers, pass_count: int,
             factors[[chosen[0], n_clusters]] *= 100
         centers = merge_cheapest(grown.get_updated_centers(), grown.statistics.weights, n_clusters, factors)
         trial = run_lloyd(
-            points, centers, _MAX_TRIAL_ITERATIONS, _TRIAL_TOLERANCE, observe=is_hopeless, has_momentum=True
+            points, centers, _MAX_TRIAL_ITERATIONS, _TRIAL_TOLERANCE, observe=should_abandon, has_momentum=True
         )
         spent += len(grown.history) + len(trial.history) + merge_passes
         failure_count += 1
@@ -139,7 +141,7 @@ def search_by_growth(
 
     Only moves that are certain to gain are made, so no round is a trial. Returns the estimated inertias too.
     """
-    rows_per_center = scale_rows(_EXCHANGE_ROWS_PER_CENTER, points.source)
+    rows_per_center = scale_rows(_EXCHANGE_ROWS_PER_CENTER, points.shape)
     weights, estimates, full_rounds = np.zeros(len(centers)), [], 0
     for round_index in range(_MAX_EXCHANGE_ROUNDS + 4 * n_clusters.bit_length()):
         part_count = max(points.row_count // (rows_per_center * max(len(centers), n_clusters // 4)), 1)

@@ -4,16 +4,16 @@ from collections import deque
 
 import numpy as np
 
+from daskmeans.algorithms.checkpoint import Checkpoint
 from daskmeans.algorithms.priority import PrioritySample
 from daskmeans.algorithms.sampling import ROWS_PER_SCORE, collect_rows, draw_sample
-from daskmeans.io.checkpoint import Checkpoint
-from daskmeans.io.source import BLOCK_BYTES
+from daskmeans.assignment.centers import Centers
 from daskmeans.points.base import Points
-from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
-from daskmeans.points.rows import RowSet, pack_row_set, unpack_row_set
+from daskmeans.rows import RowSet, pack_row_set, unpack_row_set
 
 _MIN_SUBSET_SAVING = 4096  # rows; drawing a subset costs about as much as seeding on this many
+_MAX_JOINED_BYTES = 16 * 2**20  # Copying this much into one block costs less than the extra segments of many passes.
 
 
 class TrainingSet:
@@ -60,10 +60,7 @@ def open_training_set(
     """Read all rows or, if there are more than `row_count`, a sample that favors those far from `centers`."""
     if row_count >= points.row_count:
         gathered = points.gather()
-        points.rows_read += points.row_count
-        if points.verify_checksum is not None:
-            points.verify_checksum(sum(segment.get_checksum() for segment in gathered.list_segments()))
-        if len(gathered.blocks) > 1 and points.row_count * points.source.row_bytes <= BLOCK_BYTES:
+        if len(gathered.blocks) > 1 and points.row_count * points.shape.row_bytes <= _MAX_JOINED_BYTES:
             gathered = _hold_rows(gathered.take(np.arange(points.row_count)), points, n_clusters)
         return TrainingSet(gathered, None, n_clusters, seed)
     if state := checkpoint.restore():

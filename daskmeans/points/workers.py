@@ -6,13 +6,13 @@ from typing import Any
 
 from dask.task_spec import DataNode, TaskRef
 
+from daskmeans.assignment.metrics import Metric
 from daskmeans.execution.cluster import ClusterExecutor
 from daskmeans.io.source import ReadableSource, Region, Source
 from daskmeans.points.blocks import BlockPlan
-from daskmeans.points.graph import GraphPoints, PassPlan, make_task_name
 from daskmeans.points.local import MemoryPoints
-from daskmeans.points.memory import plan_memory
-from daskmeans.points.metric import Metric
+from daskmeans.points.memory_plan import plan_memory
+from daskmeans.points.tasks import GraphPoints, PassPlan, make_task_name
 
 _CACHED_TASKS_PER_THREAD = 4  # A pass over cached rows can be as short as the scheduling of its tasks.
 _MAX_SHARED_WEIGHT_BYTES = 2**20
@@ -63,10 +63,10 @@ class ClusterPoints(GraphPoints):
         futures, self._run_futures, self._weight_futures = self._run_futures + self._weight_futures, [], []
         self.executor.release(futures)
 
-    def gather(self) -> MemoryPoints:
+    def _read_blocks(self) -> MemoryPoints:
         self._update_cache()
         if not self._run_futures:
-            return super().gather()
+            return super()._read_blocks()
         runs = zip(self._run_futures, self._cached_runs, strict=True)
         return self.gather_runs({}, {future.key: self.count_rows(run) for future, run in runs})
 

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from daskmeans.assignment.base import NO_VECTOR
+from daskmeans.assignment.centers import Centers
 from daskmeans.kernels.costs import COST_COLUMN, COUNT_COLUMN, SCALAR_COLUMN_COUNT, WEIGHT_COLUMN
 from daskmeans.kernels.moves import compute_means
-from daskmeans.points.centers import NO_VECTOR, Centers
 
 
 class Update(NamedTuple):
@@ -60,7 +61,7 @@ class Statistics:
         metric = centers.metric
         scale = NO_VECTOR if metric.scale is None else metric.scale
         means, gains = compute_means(self.totals, centers.values, scale, self.is_sparse)
-        if metric.name == "euclidean":
+        if metric.is_euclidean:
             return Update(means, gains, means)
         values = metric.project(means)
         return Update(values, self.weights * metric.compute_gains(means, centers.values, values), means)

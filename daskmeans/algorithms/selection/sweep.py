@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator
 
-from daskmeans.algorithms.effort import plan_effort
-from daskmeans.algorithms.evaluation import evaluate_centers
-from daskmeans.algorithms.growth import add_clusters, find_mean, remove_clusters, settle_centers
+from daskmeans.algorithms.auto.budget import plan_budget
+from daskmeans.algorithms.auto.search import refine_centers, search_centers, seed_centers
+from daskmeans.algorithms.auto.training import TrainingSet, open_training_set
+from daskmeans.algorithms.checkpoint import NO_CHECKPOINT
 from daskmeans.algorithms.lloyd import Clustering, run_lloyd
-from daskmeans.algorithms.search import refine_centers, search_centers, seed_centers
 from daskmeans.algorithms.seeds import derive_seed
-from daskmeans.algorithms.training import TrainingSet, open_training_set
-from daskmeans.io.checkpoint import NO_CHECKPOINT
-from daskmeans.io.source import Source
+from daskmeans.algorithms.selection.evaluation import evaluate_centers
+from daskmeans.algorithms.selection.growth import add_clusters, find_mean, remove_clusters, run_short_lloyd
+from daskmeans.assignment.centers import Centers
 from daskmeans.points.base import Points
-from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
+from daskmeans.rows import RowShape
 
 # Each candidate inherits the search of the next larger one, so on large data they share this many fits' trials.
 _BREATHING_BUDGET = 12
@@ -32,33 +32,33 @@ def _grow_candidates(points: MemoryPoints, counts: list[int], finest: Clustering
 
 
 def _search_candidates(
-    training: TrainingSet, source: Source, counts: list[int], tol: float, seed: int
+    training: TrainingSet, shape: RowShape, counts: list[int], tol: float, seed: int
 ) -> Iterator[Centers]:
     """Yield centers for `counts` from the largest down, each searched from the best of merges, splits and k-means++."""
-    effort = plan_effort(source, counts[-1], tol)
-    points = training.get_points(effort.search_rows)
-    centers, _ = search_centers(training, "k-means||", counts[-1], effort, seed)
+    budget = plan_budget(shape, counts[-1], tol)
+    points = training.get_points(budget.search_rows)
+    centers, _ = search_centers(training, "k-means||", counts[-1], budget, seed)
     previous = run_lloyd(points, centers, 0, tol)
     grown = _grow_candidates(points, counts[:-1], previous, seed)
-    yield refine_centers(training, centers, effort, tol)[0]
+    yield refine_centers(training, centers, budget, tol)[0]
     for count in reversed(counts[:-1]):
         merged, count_seed = remove_clusters(points, previous, count), derive_seed(seed, count)
-        seeded = settle_centers(points, seed_centers(training, "k-means||", count, effort, count_seed))
+        seeded = run_short_lloyd(points, seed_centers(training, "k-means||", count, budget, count_seed))
         start = min(merged, grown.pop(count, merged), seeded, key=lambda each: each.updated_inertia)
-        effort = plan_effort(source, count, tol)
-        if effort.breathing_passes and not effort.is_small:
-            pass_count = max(effort.breathing_passes * _BREATHING_BUDGET // len(counts), 1)
-            effort = effort._replace(breathing_passes=min(pass_count, effort.breathing_passes))
-        centers, _ = search_centers(training, start.get_updated_centers(), count, effort, count_seed)
+        budget = plan_budget(shape, count, tol)
+        if budget.breathing_passes and not budget.is_small:
+            pass_count = max(budget.breathing_passes * _BREATHING_BUDGET // len(counts), 1)
+            budget = budget._replace(breathing_passes=min(pass_count, budget.breathing_passes))
+        centers, _ = search_centers(training, start.get_updated_centers(), count, budget, count_seed)
         previous = run_lloyd(points, centers, 0, tol)
-        yield refine_centers(training, centers, effort, tol)[0]
+        yield refine_centers(training, centers, budget, tol)[0]
 
 
 def run_sweep(points: Points, counts: list[int], tol: float, seed: int) -> list[Clustering]:
     """Return a clustering of all rows for each of the increasing `counts`, in two passes."""
-    sample_rows = plan_effort(points.source, counts[-1], tol).sample_rows
+    sample_rows = plan_budget(points.shape, counts[-1], tol).sample_rows
     training = open_training_set(points, counts[-1], sample_rows, seed, None, NO_CHECKPOINT)
     candidates = [
-        Centers(each.values, each.metric) for each in _search_candidates(training, points.source, counts, tol, seed)
+        Centers(each.values, each.metric) for each in _search_candidates(training, points.shape, counts, tol, seed)
     ]
     return evaluate_centers(points, candidates[::-1])

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from daskmeans.io.source import Rows
-from daskmeans.points.metric import Metric
+from daskmeans.assignment.metrics import Metric
+from daskmeans.rows import Rows
 
 
 def describe_row(index: int, row_shape: tuple[int, ...]) -> str:
@@ -33,7 +33,7 @@ def check_invalid_rows(
     if mask.all():
         return 0
     has_nan, is_declared = _test_any(rows, np.isnan), mask.any(axis=1)
-    is_zero = ~_test_any(rows, lambda values: values != 0) & (metric.name == "cosine")
+    is_zero = ~_test_any(rows, lambda values: values != 0) & (not metric.accepts_zero_rows)
     is_omitted = is_declared | ((has_nan | is_zero) & omits_nan)
     if not is_omitted.all():
         position = is_omitted.argmin()
@@ -44,9 +44,11 @@ def check_invalid_rows(
         if _test_any(row, np.isinf)[0]:
             raise ValueError(f"Input X contains infinity at {location}.")
         if is_zero[position]:
-            raise ValueError(f'Input X has only zeros at {location}, so metric="cosine" is undefined. {remedy}')
-        if metric.name == "kl" and _test_any(row, lambda values: values < 0)[0]:
-            raise ValueError(f'Negative values in data at {location}: metric="kl" requires values of at least 0.')
+            raise ValueError(f'Input X has only zeros at {location}, so metric="{metric.name}" is undefined. {remedy}')
+        if not metric.accepts_negative_values and _test_any(row, lambda values: values < 0)[0]:
+            raise ValueError(
+                f'Negative values in data at {location}: metric="{metric.name}" requires values of at least 0.'
+            )
         raise ValueError(f"The values of X at {location} are outside the range in which float64 can square them.")
     is_whole = (mask | np.isnan(np.ma.getdata(rows))).all(axis=1) if is_dense else False
     return int(((has_nan | is_declared) & ~np.asarray(is_whole)).sum())

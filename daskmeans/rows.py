@@ -1,32 +1,47 @@
-"""Selection and conversion of dense and sparse rows."""
+"""Dense and sparse rows, which every layer handles: their shape, selection and conversion."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskmeans.io.source import Rows
-from daskmeans.kernels.rows import make_loadable
-from daskmeans.kernels.sparse import SparseRows
+type Rows = Any
+"""A 2-D ``numpy.ndarray`` of any real dtype and memory order, a ``numpy.ma.MaskedArray`` whose mask marks the
+values that the source declares missing, or a ``scipy.sparse.csr_array`` without duplicate entries."""
+
+
+class RowShape(NamedTuple):
+    """The metadata from which work and memory are planned. `row_bytes` is the mean decoded size of a row."""
+
+    row_count: int
+    feature_count: int
+    row_bytes: float
+    is_sparse: bool
+
+    @classmethod
+    def from_rows(cls, rows: Rows) -> RowShape:
+        if isinstance(rows, np.ndarray):
+            return cls(len(rows), rows.shape[1], rows.shape[1] * rows.itemsize, False)
+        return cls(rows.shape[0], rows.shape[1], count_bytes(rows) / rows.shape[0], True)
+
+
+def count_bytes(rows: Rows) -> int:
+    return rows.nbytes if isinstance(rows, np.ndarray) else rows.data.nbytes + rows.indices.nbytes + rows.indptr.nbytes
+
+
+def slice_rows(rows: Rows, start: int, stop: int) -> Rows:
+    """Return a view of a range of rows. SciPy's slicing and its constructor would both copy the stored values."""
+    if isinstance(rows, np.ndarray):
+        return rows[start:stop]
+    offsets = rows.indptr[start : stop + 1]
+    view, stored = type(rows)((len(offsets) - 1, rows.shape[1]), dtype=rows.dtype), slice(offsets[0], offsets[-1])
+    view.indptr, view.indices, view.data = offsets - offsets[0], rows.indices[stored], rows.data[stored]
+    return view
 
 
 def take_rows(rows: Rows, selection: np.ndarray) -> Rows:
     # ``take`` is several times faster than indexing on narrow rows, but first copies an array that is not contiguous.
     is_contiguous = isinstance(rows, np.ndarray) and rows.flags.c_contiguous
     return rows.take(selection, axis=0) if is_contiguous and selection.dtype != bool else rows[selection]
-
-
-def load_dense(rows: np.ndarray) -> np.ndarray:
-    if type(rows) is not np.ndarray and isinstance(rows, np.ma.MaskedArray):
-        if not np.ma.is_masked(rows):
-            return make_loadable(rows.data)
-        rows = np.where(rows.mask, np.float32(np.nan), rows.data)
-    return make_loadable(rows)
-
-
-def describe_sparse(rows: Rows) -> SparseRows:
-    dtype = np.float32 if np.can_cast(rows.dtype, np.float32) else np.float64
-    arrays = (rows.indptr, np.int64), (rows.indices, np.int32), (rows.data, dtype)
-    return SparseRows(*(np.require(array, dtype, ["C", "W"]) for array, dtype in arrays))
 
 
 class RowSet(NamedTuple):

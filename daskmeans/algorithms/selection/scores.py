@@ -10,19 +10,14 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from daskmeans.algorithms.lloyd import Clustering
-from daskmeans.io.source import Rows
+from daskmeans.assignment.metrics import Euclidean, Metric
 from daskmeans.points.local import MemoryPoints
-from daskmeans.points.metric import Metric
-from daskmeans.points.outputs import fill_distances
 from daskmeans.points.pool import map_threads
+from daskmeans.points.row_maps import fill_distances
+from daskmeans.rows import Rows
 
 _MAX_MATRIX_VALUES = 2**18  # per thread; 2 MiB stay in the cache
 _MIN_VARIANCE_RATIO = 1e-20  # to the variance between clusters; anything less is taken for rounding
-
-
-def convert_to_squares[Costs: (float, np.ndarray)](costs: Costs, metric: Metric) -> Costs:
-    """Return the squared Euclidean distances that `costs` stand for."""
-    return 2 * costs if metric.name == "cosine" else costs
 
 
 def _get_scaled_means(clustering: Clustering) -> tuple[np.ndarray, np.ndarray]:
@@ -37,7 +32,7 @@ def _sum_between_squares(means: np.ndarray, weights: np.ndarray) -> float:
 
 def count_cluster_parameters(clustering: Clustering) -> int:
     """Return the free parameters per cluster: its share of the rows, and its center's coordinates."""
-    return 1 + max(clustering.centers.values.shape[1] - (clustering.centers.metric.name == "cosine"), 1)
+    return 1 + clustering.centers.metric.count_dimensions(clustering.centers.values.shape[1])
 
 
 def compute_bic(clustering: Clustering) -> float:
@@ -50,7 +45,7 @@ def compute_bic(clustering: Clustering) -> float:
     if total <= n_clusters:
         return math.nan
     dimension = count_cluster_parameters(clustering) - 1
-    squares = convert_to_squares(clustering.updated_inertia, clustering.centers.metric)
+    squares = clustering.centers.metric.convert_to_squares(clustering.updated_inertia)
     floor = _MIN_VARIANCE_RATIO * _sum_between_squares(means, weights) / total + np.finfo(float).tiny
     variance = max(squares / (dimension * (total - len(weights))), floor)
     deviance = total * dimension * math.log(2 * math.pi * variance) + dimension * (total - len(weights))
@@ -92,7 +87,7 @@ def compute_davies_bouldin(clustering: Clustering, distance_sums: np.ndarray) ->
     def find_largest_ratios(columns: slice, distances: np.ndarray) -> np.ndarray:
         return ((spreads[:, None] + spreads[columns]) / np.where(distances > 0, distances, np.inf)).max(axis=0)
 
-    return float(_map_distance_columns(means, Metric(), find_largest_ratios).mean())
+    return float(_map_distance_columns(means, Euclidean(), find_largest_ratios).mean())
 
 
 def compute_silhouettes(

@@ -8,23 +8,23 @@ import math
 
 import numpy as np
 
-from daskmeans.algorithms.effort import Effort, plan_effort
-from daskmeans.algorithms.evaluation import evaluate_centers
-from daskmeans.algorithms.growth import add_clusters, find_mean, remove_clusters, settle_centers
+from daskmeans.algorithms.auto.budget import Budget, plan_budget
+from daskmeans.algorithms.auto.search import refine_centers, search_centers, seed_centers
+from daskmeans.algorithms.auto.training import TrainingSet, open_training_set
+from daskmeans.algorithms.checkpoint import NO_CHECKPOINT
 from daskmeans.algorithms.lloyd import Clustering, run_lloyd
-from daskmeans.algorithms.scores import compute_bic, count_cluster_parameters
-from daskmeans.algorithms.search import refine_centers, search_centers, seed_centers
-from daskmeans.algorithms.training import TrainingSet, open_training_set
-from daskmeans.io.checkpoint import NO_CHECKPOINT
+from daskmeans.algorithms.selection.evaluation import evaluate_centers
+from daskmeans.algorithms.selection.growth import add_clusters, find_mean, remove_clusters, run_short_lloyd
+from daskmeans.algorithms.selection.scores import compute_bic, count_cluster_parameters
+from daskmeans.assignment.centers import Centers
 from daskmeans.points.base import Points
-from daskmeans.points.centers import Centers
 from daskmeans.points.local import MemoryPoints
 
 _STEP_DIVISOR = 8  # A round splits at most this fraction of the clusters; single steps then locate the optimum.
 _FINALIST_COUNT = 3
 _FINALIST_MARGIN = 4  # times the sampling error of the BIC, which is about 1 / sqrt(sample rows) per row
 # Fitting a parameter lowers a sample's deviance by about 2 against all rows (Akaike), and choosing the splits by more.
-_OPTIMISM = 3
+_TRAINING_BIAS = 3
 
 
 class _Ranking:
@@ -57,20 +57,20 @@ class _Ranking:
         if self.points.row_count < self.row_count:
             # The noise of a center grows with the number of rows that each of its sampled rows stands for.
             ratios = statistics.weights / np.maximum(statistics.sizes, 1) * (self.row_count / statistics.weights.sum())
-            bic += _OPTIMISM * count_cluster_parameters(clustering) * np.maximum(ratios - 1, 0).sum()
+            bic += _TRAINING_BIAS * count_cluster_parameters(clustering) * np.maximum(ratios - 1, 0).sum()
         return math.inf if math.isnan(bic) else bic
 
 
 def _search_cluster_count(
-    training: TrainingSet, row_count: int, min_clusters: int, max_clusters: int, effort: Effort, seed: int
+    training: TrainingSet, row_count: int, min_clusters: int, max_clusters: int, budget: Budget, seed: int
 ) -> list[Centers]:
     """Return the centers of the finalists. The search starts from one cluster, whatever `min_clusters`."""
-    points = training.get_points(effort.search_rows)
+    points = training.get_points(budget.search_rows)
     ranking, smallest = _Ranking(points, row_count), find_mean(points)
     ranking.add(clustering := smallest)
     # With under two rows per cluster the variance has too few degrees of freedom, and the closest pair decides it.
     max_clusters = max(min(max_clusters, int(smallest.statistics.weights.sum() / 2)), min_clusters)
-    finest = run_lloyd(points, seed_centers(training, "k-means||", max_clusters, effort, seed), 0, 0)
+    finest = run_lloyd(points, seed_centers(training, "k-means||", max_clusters, budget, seed), 0, 0)
     while (count := len(clustering.centers)) < max_clusters:
         step = min_clusters - count if count < min_clusters else min(count // _STEP_DIVISOR + 1, max_clusters - count)
         if (larger := add_clusters(points, clustering, finest, step, seed)) is None:
@@ -90,21 +90,21 @@ def _search_cluster_count(
             finalists = ranking.list_finalists()
             return [each.get_updated_centers() for each in finalists if len(each.centers) >= min_clusters]
         searched_counts.add(count)
-        ranking.add(settle_centers(points, search_centers(training, best.centers, count, effort, seed)[0]))
+        ranking.add(run_short_lloyd(points, search_centers(training, best.centers, count, budget, seed)[0]))
     # Too few distinct rows leave fewer centers than the minimum.
     centers = Centers(np.resize(smallest.update.values, (min_clusters, points.feature_count)), points.metric)
-    return [search_centers(training, centers, min_clusters, effort, seed)[0]]
+    return [search_centers(training, centers, min_clusters, budget, seed)[0]]
 
 
 def run_xmeans(
     points: Points, min_clusters: int, max_clusters: int, max_iter: int, tol: float, seed: int
 ) -> Clustering:
     """Search on a sample, choose among the finalists in one pass over all rows, and converge."""
-    effort = plan_effort(points.source, max_clusters, tol)
-    training = open_training_set(points, max_clusters, effort.sample_rows, seed, None, NO_CHECKPOINT)
-    finalists = _search_cluster_count(training, points.row_count, min_clusters, max_clusters, effort, seed)
-    clusterings = evaluate_centers(points, [refine_centers(training, each, effort, tol)[0] for each in finalists])
-    best, tol = min(clusterings, key=compute_bic), 0 if effort.is_small else tol
+    budget = plan_budget(points.shape, max_clusters, tol)
+    training = open_training_set(points, max_clusters, budget.sample_rows, seed, None, NO_CHECKPOINT)
+    finalists = _search_cluster_count(training, points.row_count, min_clusters, max_clusters, budget, seed)
+    clusterings = evaluate_centers(points, [refine_centers(training, each, budget, tol)[0] for each in finalists])
+    best, tol = min(clusterings, key=compute_bic), 0 if budget.is_small else tol
     if best.gain <= tol * best.inertia or best.is_fixed_point():
         return best
     clustering = run_lloyd(points, best.get_updated_centers(), max_iter - 1, tol, has_momentum=True)

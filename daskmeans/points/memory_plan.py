@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from daskmeans.io.source import GraphSource, Source
 from daskmeans.points.blocks import choose_segment_rows
 from daskmeans.points.pool import get_thread_count
+from daskmeans.rows import RowShape
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -24,9 +25,13 @@ _IMBALANCE_FACTOR = 1.25  # Cached blocks do not spread evenly.
 _MAX_RUN_LENGTH = 16  # Longer runs save no measurable time.
 
 
-def choose_memo_bytes(source: Source) -> float:
+def describe_shape(source: Source) -> RowShape:
+    return RowShape(source.row_count, source.feature_count, source.row_bytes, source.is_sparse)
+
+
+def choose_memo_bytes(shape: RowShape) -> float:
     """Return the bytes of distance bounds that a cached row may have: a quarter of its size, more for small data."""
-    return min(max(source.row_bytes / 4, 128 * _MIB / source.row_count, 4), 256)
+    return min(max(shape.row_bytes / 4, 128 * _MIB / shape.row_count, 4), 256)
 
 
 def format_bytes(byte_count: float) -> str:
@@ -130,7 +135,7 @@ def plan_memory(
     block_bytes, center_bytes = block_rows * source.row_bytes, 8 * n_clusters * source.feature_count
     is_persisted = _is_persisted(source, block_count)
     read_bytes = 0 if is_persisted else block_bytes
-    row_result_bytes = 32 * min(choose_segment_rows(source, n_clusters), block_rows)
+    row_result_bytes = 32 * min(choose_segment_rows(describe_shape(source), n_clusters), block_rows)
 
     def project_minimum(thread_count: int) -> float:
         # The centers and their packed forms, another block's sums, and per thread a block and its sums.
@@ -162,7 +167,9 @@ def plan_memory(
         for each in processes
     )
     # Each row's weight, label and bounds are cached too. Persisted rows are not copied, but Dask counts them twice.
-    row_bytes = 12 + choose_memo_bytes(source) + (0 if is_persisted and client is None else source.row_bytes)
+    row_bytes = (
+        12 + choose_memo_bytes(describe_shape(source)) + (0 if is_persisted and client is None else source.row_bytes)
+    )
     return MemoryPlan(
         data_bytes=source.row_count * source.row_bytes,
         block_count=block_count,

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import dask
 from dask.task_spec import DataNode, List, Task, TaskRef
 
+from daskmeans.assignment.metrics import Metric
 from daskmeans.execution.executors import Executor, Receiver
 from daskmeans.execution.graphs import Graph, build_retrying_graph, inline_blocks
 from daskmeans.execution.retries import check_cancellation
@@ -18,8 +19,7 @@ from daskmeans.points.base import Points, Reduction
 from daskmeans.points.blocks import Block, BlockPlan, reduce_tree
 from daskmeans.points.loading import BlockLoader
 from daskmeans.points.local import MemoryPoints
-from daskmeans.points.memory import MemoryPlan, choose_memo_bytes
-from daskmeans.points.metric import Metric
+from daskmeans.points.memory_plan import MemoryPlan, choose_memo_bytes
 from daskmeans.progress import track_pass
 
 MAX_TASK_COUNT = 4096  # that read, per pass over a readable source of any size
@@ -87,7 +87,8 @@ class GraphPoints(Points):
         executor: Executor,
         memory: MemoryPlan,
     ) -> None:
-        super().__init__(source, plan, metric, is_monitored=True)
+        super().__init__(plan, metric, is_monitored=True)
+        self.source = source
         self.executor, self.memory, self.thread_count = executor, memory, memory.thread_count
         self._block_row_counts = list(map(math.prod, product(*source.row_chunks)))
         self.input_graph: Graph = {}
@@ -107,14 +108,14 @@ class GraphPoints(Points):
     def release(self) -> None:
         self.input_graph, self.input_nodes = {}, [None, None]
 
-    def gather(self) -> MemoryPoints:
+    def _read_blocks(self) -> MemoryPoints:
         return self.gather_runs(*self.build_load_graph(self.choose_run_length(returns_rows=True)))
 
     def gather_runs(self, graph: Graph, row_counts: dict[Hashable, int]) -> MemoryPoints:
         runs: dict[Hashable, Run] = {}
         self.run_graph("read", graph, list(row_counts), runs.__setitem__, row_counts)
         blocks = [block for key in row_counts for block in runs[key]]
-        return MemoryPoints(self.source, self._get_caching_loader().plan, self.metric, blocks)
+        return MemoryPoints(self._get_caching_loader().plan, self.metric, blocks)
 
     def choose_run_length(self, returns_rows: bool, tasks_per_thread: int = 8) -> int:
         """Return a power of two. Long runs save tasks and transfers of partial sums; short ones balance the load."""
@@ -160,7 +161,7 @@ class GraphPoints(Points):
         return PassPlan(graph, nodes, row_counts, self.is_reading)
 
     def _get_caching_loader(self) -> BlockLoader:
-        return replace(self.loader, plan=replace(self.plan, memo_bytes=choose_memo_bytes(self.source)))
+        return replace(self.loader, plan=replace(self.plan, memo_bytes=choose_memo_bytes(self.shape)))
 
     def _start_graph(self, loader: BlockLoader) -> tuple[Graph, TaskRef]:
         key = make_task_name("source")

@@ -32,8 +32,8 @@ from daskmeans.kernels.filtering import (
     score_group,
     score_panel,
 )
-from daskmeans.kernels.rows import KL, DenseRows, choose_tile_rows, load_tile, round_up
 from daskmeans.kernels.simd import Pointer
+from daskmeans.kernels.tiles import KL, DenseRows, choose_tile_rows, load_tile, round_up
 
 # Bounds are float32. Each update widens them by more than its rounding error.
 _SHRINK, _GROW = 1 - 2.0**-20, 1 + 2.0**-20

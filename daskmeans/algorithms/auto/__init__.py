@@ -1,0 +1,1 @@
+"""``algorithm="auto"``: a search on a sample, which passes over all rows verify and finish."""
