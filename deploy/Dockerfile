@@ -11,7 +11,8 @@ FROM python:3.14-slim
 COPY --from=build /opt/daskmeans /opt/daskmeans
 # Numba needs a writable cache directory under any user ID.
 ENV PATH=/opt/daskmeans/bin:$PATH NUMBA_CACHE_DIR=/tmp/numba
-RUN useradd --uid 1000 --create-home daskmeans
+# compose.yaml generates its certificate with the base image's openssl.
+RUN openssl version && useradd --uid 1000 --create-home daskmeans
 USER 1000
 WORKDIR /data
 CMD ["daskmeans", "--help"]

@@ -11,7 +11,7 @@
 set -euo pipefail
 
 job_directory=$(mktemp -d "$PWD/.daskmeans-$SLURM_JOB_ID-XXXXXX") # Readable by its owner only.
-# shellcheck disable=SC2329 # The trap calls it.
+# shellcheck disable=SC2317,SC2329 # The trap calls it.
 stop_cluster() {
     jobs -pr | xargs -r kill || true
     wait
@@ -45,9 +45,16 @@ done
 address=$(python -c 'import json, sys; print(json.load(sys.stdin)["address"])' <"$scheduler_file")
 
 # The scheduler and the client share the first node's allocation with its workers, which leave them a quarter.
+if ((${SLURM_MEM_PER_NODE:-0})); then # sbatch --mem. The task counts have the form 4(x2),3.
+    max_tasks_per_node=$(tr , '\n' <<<"$SLURM_TASKS_PER_NODE" | cut -d '(' -f 1 | sort -n | tail -n 1)
+    memory_limit=$((SLURM_MEM_PER_NODE * 3 / 4 / max_tasks_per_node))MiB
+elif ((${SLURM_MEM_PER_CPU:-0})); then
+    memory_limit=$((SLURM_MEM_PER_CPU * SLURM_CPUS_PER_TASK * 3 / 4))MiB
+else # sbatch --mem=0 allocates whole nodes, whose memory Dask divides by cores.
+    memory_limit=auto
+fi
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 \
-    dask worker "$address" --nthreads "$SLURM_CPUS_PER_TASK" \
-    --memory-limit "$((SLURM_MEM_PER_CPU * SLURM_CPUS_PER_TASK * 3 / 4))MiB" --death-timeout 120 \
+    dask worker "$address" --nthreads "$SLURM_CPUS_PER_TASK" --memory-limit "$memory_limit" --death-timeout 120 \
     --preload daskmeans.cli.tls --preload-nanny daskmeans.cli.tls \
     --no-dashboard --dashboard-address 127.0.0.1:0 &>>"$log_file" &
 

@@ -37,6 +37,9 @@ class ClusterOptions:
     memory_limit: Annotated[
         str | None, Option(metavar="SIZE", help="Memory of each local worker, or else of this process, such as 2GiB.")
     ] = None
+    dashboard: Annotated[
+        bool, Option("--dashboard", help="Serve the dashboard of the local workers, to every user of this machine.")
+    ] = False
     scheduler: Annotated[
         str | None,
         Option(metavar="ADDRESS", help="Use the running Dask cluster at tcp://HOST:PORT or tls://HOST:PORT."),
@@ -48,8 +51,8 @@ class ClusterOptions:
     def __post_init__(self) -> None:
         if self.scheduler is not None and (self.workers or self.threads_per_worker or self.memory_limit):
             raise ValueError("--scheduler cannot be combined with --workers, --threads-per-worker or --memory-limit.")
-        if self.threads_per_worker and not self.workers:
-            raise ValueError("--threads-per-worker needs --workers.")
+        if (self.threads_per_worker or self.dashboard) and not self.workers:
+            raise ValueError(f"{'--dashboard' if self.dashboard else '--threads-per-worker'} needs --workers.")
         if self.memory_limit is not None:
             from dask.utils import parse_bytes
 
@@ -73,6 +76,9 @@ class ClusterOptions:
             if self.scheduler is not None:
                 yield stack.enter_context(self._connect_scheduler())
             elif self.workers:
+                # Dask's HTTP servers have no authentication, and show task names and logs.
+                roles = ["worker"] if self.dashboard else ["worker", "scheduler"]
+                stack.enter_context(dask.config.set({f"distributed.{role}.http.routes": [] for role in roles}))
                 with defer_interrupts():
                     cluster = stack.enter_context(self._start_cluster())
                 yield stack.enter_context(cluster.get_client())
@@ -81,19 +87,27 @@ class ClusterOptions:
                 yield None
 
     def _start_cluster(self) -> LocalCluster:
-        from distributed import LocalCluster
+        """Start workers that accept only this job's certificate: whoever can connect to Dask can run code."""
+        from distributed import LocalCluster, Security
 
+        from daskmeans.cli import tls
+
+        tls.dask_setup()
         cluster = LocalCluster(
             host="127.0.0.1",
+            protocol="tls",
+            security=Security.temporary(),
             dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": self.dashboard},
             n_workers=self.workers,
             threads_per_worker=self.threads_per_worker,
             memory_limit=self.memory_limit or "auto",
             silence_logs=logging.CRITICAL,  # A failed task's error reaches the client, which reports it once.
             # Zarr leaves its S3 sessions open, which asyncio reports as each worker exits.
-            preload="import logging; logging.getLogger('asyncio').setLevel(logging.CRITICAL)",
+            preload=[tls.__name__, "import logging; logging.getLogger('asyncio').setLevel(logging.CRITICAL)"],
         )
-        print_notice(f"Started {self.workers} local workers. Dashboard: {cluster.dashboard_link}")
+        dashboard = f" Dashboard: {cluster.dashboard_link}" if self.dashboard else ""
+        print_notice(f"Started {self.workers} local workers.{dashboard}")
         return cluster
 
     def _connect_scheduler(self) -> Client:

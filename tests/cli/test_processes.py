@@ -1,25 +1,23 @@
 """Behavior that only a real process shows: imports, worker processes, sockets and signals."""
 
+import http.client
 import json
 import os
 import signal
+import ssl
 import subprocess
 import sys
-import time
+from contextlib import closing
 from pathlib import Path
 
 import psutil
 import pytest
 import zarr
 
+from daskmeans.cli.scheduling import ClusterOptions
+from tests.support.faults import wait_until
+
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).resolve().parents[2])}
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 @pytest.fixture
@@ -74,6 +72,18 @@ def test_ctrl_c_stops_local_workers_that_listen_on_loopback(start_cli, endless_f
     assert process.returncode == 130
     assert "Traceback" not in stderr
     wait_until(lambda: not any(child.is_running() and child.status() != psutil.STATUS_ZOMBIE for child in children))
+
+
+def test_local_workers_need_the_jobs_certificate_and_serve_no_pages():
+    with ClusterOptions(workers=1).connect() as client:
+        scheduler, [nanny] = client.cluster.scheduler, client.cluster.workers.values()
+        for address in scheduler.address, nanny.address, nanny.worker_address:
+            assert address.startswith("tls://127.0.0.1:")
+        assert client.security.get_listen_args("worker")["ssl_context"].verify_mode == ssl.CERT_REQUIRED
+        for port in scheduler.http_server.port, *client.run(lambda dask_worker: dask_worker.http_server.port).values():
+            with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+                connection.request("GET", "/health")
+                assert connection.getresponse().status == 404
 
 
 def test_sigterm_cancels_the_tasks_of_a_shared_cluster(start_cli, endless_fit, cluster):
