@@ -41,6 +41,7 @@ class LabelOutputs:
 
     def write_labels(self, model: Any, inputs: Inputs, labels: Any = None) -> tuple[int, int]:
         """Write the labels. Unless they are given, predict them and count the omitted and the partly missing rows."""
+        from daskmeans.estimators.job import QueryJob
         from daskmeans.io.labeled import attach_coordinates
         from daskmeans.io.writers.output import Output
         from daskmeans.io.writing import write_output
@@ -50,7 +51,7 @@ class LabelOutputs:
         distances = tally = None
         if labels is None or self.distances:
             dtype = COUNTED_ASSIGNMENT_DTYPE if self.distances else COUNTED_LABEL_DTYPE
-            result = model._map_rows(model._open_query(inputs.source), fill_assignments, dtype)
+            result = QueryJob(model, inputs.source).map_rows(fill_assignments, dtype)
             labels, tally = attach_coordinates(result["label"], inputs.source.coordinates), result["partly_missing"]
             distances = result["distance"] if self.distances else None
         output = replace(Output.from_labels(labels, distances, inputs.identifiers), tally=tally)

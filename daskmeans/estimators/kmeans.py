@@ -5,15 +5,14 @@ from typing import Any, Self
 import numpy as np
 from sklearn.callback import CallbackSupportMixin, with_callbacks
 
-from daskmeans.algorithms.checkpoint import NO_CHECKPOINT
-from daskmeans.algorithms.fitting import Settings, run_restarts, standardize_points
+from daskmeans.algorithms.fitting import Settings, run_restarts
 from daskmeans.algorithms.lloyd import Clustering, Observer
 from daskmeans.algorithms.online import choose_stream_centers, update_with_batch
 from daskmeans.assignment.centers import Centers
-from daskmeans.assignment.metrics import METRICS
 from daskmeans.estimators import parameters
 from daskmeans.estimators.base import CenterModel, check_cluster_sizes
-from daskmeans.estimators.resume import open_checkpoint
+from daskmeans.estimators.center_cache import is_fitted
+from daskmeans.estimators.job import FitJob, Job, QueryJob
 from daskmeans.io.archive import PathLike
 from daskmeans.io.source import Source
 from daskmeans.points.base import Points
@@ -130,21 +129,17 @@ class KMeans(CallbackSupportMixin, CenterModel):
         sample_weight : array-like or path, optional
             A non-negative weight per row, which counts like that many copies of it.
         """
-        self._check_parameters()
-        source = self._open_source(X)
-        settings = self._resolve_settings(source)
+        job = FitJob(self, X, sample_weight)
+        settings = self._resolve_settings(job.source)
         context = self._init_callback_context(max_subtasks=None)
         arguments = {"estimator": self, "X": X, "y": y}
         arguments["metadata"] = None if sample_weight is None else {"sample_weight": sample_weight}
         context.call_on_fit_task_begin(**arguments)
-        with self._open_points(source, sample_weight, METRICS[self.metric](), settings.n_clusters) as points:
-            checkpoint, seed = open_checkpoint(self, settings, source, points)
-            if self.standardize:
-                standardize_points(points, checkpoint.enter("variance"))
-            observe = self._build_observer(context, arguments, source) if hasattr(self, "_skl_callbacks") else None
-            clustering = run_restarts(points, settings, seed, checkpoint.enter("fit"), observe)
+        with job.open_points(settings.n_clusters, settings) as points:
+            observe = self._build_observer(context, arguments, job.source) if hasattr(self, "_skl_callbacks") else None
+            clustering = run_restarts(points, settings, job.seed, job.checkpoint, observe)
             check_cluster_sizes(clustering)
-            self._store_clustering(source, points, clustering)
+            job.store_clustering(points, clustering)
         context.call_on_fit_task_end(**arguments, reconstruction_attributes={})
         return self
 
@@ -166,38 +161,34 @@ class KMeans(CallbackSupportMixin, CenterModel):
         >>> model.cluster_centers_.ravel().tolist(), model.cluster_sizes_.tolist()
         ([2.0, 12.0], [3, 1])
         """
-        self._check_parameters()
-        if "cluster_centers_" in vars(self):
-            source, centers = self._open_query(X), self._get_centers()
-            if len(centers) != self.n_clusters:
-                raise ValueError(f"n_clusters={self.n_clusters}, but the model has {len(centers)} centers. Call 'fit'.")
-            with self._open_points(source, sample_weight, centers.metric, len(centers)) as points:
-                self._update_centers(source, points, centers, is_first=False)
+        if is_fitted(self):
+            self.check_parameters()
+            query = QueryJob(self, X, sample_weight)
+            if (count := len(query.centers)) != self.n_clusters:
+                raise ValueError(f"n_clusters={self.n_clusters}, but the model has {count} centers. Call 'fit'.")
+            with query.open_points(is_reused=True) as points:
+                self._update_centers(query, points, query.centers, is_first=False)
             return self
-        source = self._open_source(X)
-        settings = self._resolve_settings(source, is_batch=True)
-        with self._open_points(source, sample_weight, METRICS[self.metric](), settings.n_clusters) as points:
-            if self.standardize:
-                standardize_points(points, NO_CHECKPOINT)
-            centers = choose_stream_centers(points, settings, parameters.resolve_seed(self.random_state))
-            self._update_centers(source, points, centers, is_first=True)
+        job = FitJob(self, X, sample_weight)
+        settings = self._resolve_settings(job.source, is_batch=True)
+        with job.open_points(settings.n_clusters) as points:
+            self._update_centers(job, points, choose_stream_centers(points, settings, job.seed), is_first=True)
         return self
 
-    def _update_centers(self, source: Source, points: Points, centers: Centers, *, is_first: bool) -> None:
+    def _update_centers(self, job: Job, points: Points, centers: Centers, *, is_first: bool) -> None:
         """Update `centers` with `points`. No attribute changes until every pass and check has succeeded."""
         weights = np.zeros(len(centers)) if is_first else self.cluster_weights_
         statistics, weights, clustering = update_with_batch(points, centers, weights)
         if is_first and isinstance(self.init, str):
             check_cluster_sizes(clustering)
         totals = {name: 0 if is_first else getattr(self, name) for name in _CUMULATIVE_ATTRIBUTES}
-        self._store_clustering(source, points, clustering, keeps_names=not is_first)
+        job.store_clustering(points, clustering)
         self.cluster_weights_, self.cluster_sizes_ = weights, statistics.sizes
         for name, total in totals.items():
             setattr(self, name, total + getattr(self, name))
-        if clustering.centers.order is None:  # Otherwise ``predict`` would compute bounds that it never uses.
-            self._cache["centers"] = clustering.centers
 
-    def _check_parameters(self) -> None:
+    def check_parameters(self) -> None:
+        """Raise ``ValueError`` if a parameter is invalid for any input."""
         parameters.check_integer("n_clusters", self.n_clusters, 1)
         parameters.check_choice("algorithm", self.algorithm, ("auto", "lloyd", "hartigan"))
         parameters.check_shared_parameters(self)
@@ -233,7 +224,6 @@ class KMeans(CallbackSupportMixin, CenterModel):
                 "inertia_": clustering.inertia,
                 "scale_": clustering.centers.metric.deviations,
                 "n_features_in_": source.feature_count,
-                "_cache": {},
             }
             iteration = context.subcontext(task_name="iteration").call_on_fit_task_begin(**arguments)
             return iteration.call_on_fit_task_end(**arguments, reconstruction_attributes=attributes)

@@ -47,7 +47,7 @@ def load_model(classes: dict[str, type], path: PathLike) -> Any:
     try:
         parameters = header["parameters"] | ({"init": arrays.pop("init")} if "init" in arrays else {})
         estimator = classes[header["estimator"]](**parameters)
-        estimator._check_parameters()
+        estimator.check_parameters()
         attributes = header["attributes"] | arrays
         if missing := [name for name in _REQUIRED if name not in attributes]:
             raise ValueError(f"it lacks {', '.join(missing)}")
@@ -63,6 +63,5 @@ def load_model(classes: dict[str, type], path: PathLike) -> Any:
         raise ValueError(f"{path} is not a valid daskmeans model file: {error}.") from error
     if "feature_names_in_" in attributes:
         attributes["feature_names_in_"] = np.array(attributes["feature_names_in_"], object)
-    vars(estimator).update(attributes)
-    estimator._reset_cache()
+    vars(estimator).update(attributes, cluster_centers_=np.array(arrays["cluster_centers_"], np.float64))
     return estimator
