@@ -31,7 +31,10 @@ def _get_cache(model: Any) -> _CenterCache:
 
 
 class CentersAttribute:
-    """The descriptor of ``cluster_centers_``: an ordinary, writable array in ``__dict__`` whose accesses are counted."""
+    """The descriptor of ``cluster_centers_``: an ordinary, writable array in ``__dict__``, with counted accesses.
+
+    An assignment stores a copy, to which the caller has no reference.
+    """
 
     def __get__(self, model: Any, owner: type | None = None) -> Any:
         if model is None:
@@ -42,7 +45,8 @@ class CentersAttribute:
         return values
 
     def __set__(self, model: Any, values: Any) -> None:
-        vars(model)[_ATTRIBUTE] = values
+        if values is not vars(model).get(_ATTRIBUTE):
+            vars(model)[_ATTRIBUTE] = np.array(values, np.float64, order="C")
         _get_cache(model).access_count += 1
 
     def __delete__(self, model: Any) -> None:
@@ -100,7 +104,7 @@ def get_centers(model: Any) -> Centers:
 
 def store_centers(model: Any, centers: Centers) -> None:
     """Set ``cluster_centers_`` and ``scale_``."""
-    model.cluster_centers_ = centers.values.copy()
+    model.cluster_centers_ = centers.values
     model.scale_ = None if (scale := centers.metric.deviations) is None else scale.copy()
     # With an order, ``predict`` would compute bounds that it never uses.
     _get_cache(model).centers = centers if centers.order is None else None

@@ -160,7 +160,7 @@ def test_model_file_round_trip(tmp_path):
     model = KMeans(np.int64(4), init=X[:4], standardize=True, random_state=np.random.default_rng(0)).fit(frame)
     model.save(tmp_path / "model")
     loaded = KMeans.load(tmp_path / "model")
-    for name in vars(model).keys() - {"labels_", "random_state", "_cache"}:
+    for name in vars(model).keys() - {"labels_", "random_state", "_center_cache"}:
         np.testing.assert_equal(getattr(loaded, name), getattr(model, name))
     np.testing.assert_array_equal(loaded.transform(frame), model.transform(frame))
     with np.load(tmp_path / "model", allow_pickle=False) as archive:
