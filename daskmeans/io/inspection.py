@@ -40,7 +40,10 @@ def describe_source(source: Source) -> dict[str, Any]:
             "dimensions": metadata.coordinates and list(metadata.coordinates.dimensions),
             "chunks": None if set(first_file.chunks) == {1} else chunk_shape,
             "files": [
-                {"path": path, "row_count": length * rows_per_index if source.feature_axis else source.row_count}
+                {
+                    "path": path,
+                    "row_count": length * rows_per_index if source.feature_axes != (0,) else source.row_count,
+                }
                 for path, length in source.files
             ],
         }
@@ -63,7 +66,7 @@ def drop_identifier_columns(source: Source) -> Source:
     if not identifiers or len(identifiers) == len(names):
         return source
     result = build_array_source(
-        source.array.select_columns(None, identifiers, source.feature_axis), source.feature_axis
+        source.array.select_columns(None, identifiers, source.feature_axes[0]), source.feature_axes
     )
     result.skipped_columns = source.skipped_columns | dict.fromkeys(identifiers, "identifier")
     result.notes = source.notes + tuple(

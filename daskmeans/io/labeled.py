@@ -1,59 +1,82 @@
-"""Dimension names and coordinates that travel from a source to its per-row results."""
+"""NumPy and Dask arrays that carry the coordinates and provenance of per-row results to ``write_array``."""
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any
 
 import numpy as np
 
-
-class Variable(NamedTuple):
-    """A coordinate or grid-mapping variable, with the stored (not decoded) values."""
-
-    dimensions: tuple[str, ...]
-    values: np.ndarray
-    attributes: dict[str, Any]
+from daskmeans.io.coordinates import Coordinates, Variable  # noqa: F401
 
 
-@dataclass(frozen=True, eq=False)
-class Coordinates:
-    """The named row axes of a source. `grid_mapping` is the CF attribute, which names entries of `variables`."""
-
-    dimensions: tuple[str, ...]
-    variables: dict[str, Variable] = field(default_factory=dict)
-    grid_mapping: str | None = None
-
-
-class LabeledArray(np.ndarray):
-    """A NumPy array with `coordinates`. Its views, copies and arithmetic results have none."""
-
+class _Annotated:
     coordinates: Coordinates | None = None
+    provenance: Any = None
+
+
+class LabeledArray(np.ndarray, _Annotated):
+    """A NumPy array with `coordinates` and `provenance`. Its views, copies and arithmetic results have none."""
 
     def __array_wrap__(self, array: np.ndarray, context: Any = None, return_scalar: bool = False, /) -> Any:
         return array[()] if return_scalar else array.view(np.ndarray)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return attach_coordinates, (self.view(np.ndarray), self.coordinates)
+        return attach_coordinates, (self.view(np.ndarray), self.coordinates, self.provenance)
 
     def __repr__(self) -> str:
         return repr(self.view(np.ndarray))
 
 
-def attach_coordinates[Array](array: Array, coordinates: Coordinates | None) -> Array:
-    """Return a view of a NumPy or Dask array that carries `coordinates` to ``write_array``."""
-    if coordinates is None:
-        return array
-    view: Any
-    if isinstance(array, np.ndarray):
-        view = array.view(LabeledArray)
-    else:
-        from daskmeans.io.labeled_dask import LabeledDaskArray
+@cache
+def _define_dask_class() -> type:
+    """Return the Dask counterpart of ``LabeledArray``. It is defined on demand because ``dask.array`` loads slowly."""
+    import dask.array as da
 
-        view = LabeledDaskArray.from_dask(array)
-    view.coordinates = coordinates
+    class LabeledDaskArray(da.Array, _Annotated):
+        """``compute`` and ``persist`` keep `coordinates` and `provenance`; every other operation drops them."""
+
+        def __dask_postcompute__(self) -> tuple[Any, tuple[Any, ...]]:
+            # A closure, because Dask would search arguments for keys and tasks.
+            arguments = (self.coordinates, self.provenance, *super().__dask_postcompute__())
+            return lambda blocks: _rebuild_labeled(blocks, *arguments), ()
+
+        def __dask_postpersist__(self) -> tuple[Any, tuple[Any, ...]]:
+            return _rebuild_labeled, (self.coordinates, self.provenance, *super().__dask_postpersist__())
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return attach_coordinates, (view_dask_array(self, da.Array), self.coordinates, self.provenance)
+
+    return LabeledDaskArray
+
+
+def _rebuild_labeled(
+    content: Any, coordinates: Coordinates | None, provenance: Any, rebuild: Any, arguments: Any, **options: Any
+) -> Any:
+    return attach_coordinates(rebuild(content, *arguments, **options), coordinates, provenance)
+
+
+def view_dask_array(array: Any, array_type: type) -> Any:
+    """Return the graph of the Dask array `array` as an instance of `array_type`."""
+    from dask.array.utils import meta_from_array
+
+    return array_type(array.dask, array.name, array.chunks, meta=meta_from_array(array))
+
+
+def attach_coordinates[Array](array: Array, coordinates: Coordinates | None, provenance: Any = None) -> Array:
+    """Return a view of a NumPy or Dask array that carries `coordinates` and the picklable object `provenance`."""
+    if coordinates is None and provenance is None:
+        return array
+    view: Any = (
+        array.view(LabeledArray) if isinstance(array, np.ndarray) else view_dask_array(array, _define_dask_class())
+    )
+    view.coordinates, view.provenance = coordinates, provenance
     return view
 
 
 def get_coordinates(array: Any) -> Coordinates | None:
     """Return the coordinates that ``attach_coordinates`` gave to `array`, if any."""
-    coordinates = getattr(array, "coordinates", None)
-    return coordinates if isinstance(coordinates, Coordinates) else None
+    return array.coordinates if isinstance(array, _Annotated) else None
+
+
+def get_provenance(array: Any) -> Any:
+    """Return the provenance that ``attach_coordinates`` gave to `array`, if any."""
+    return array.provenance if isinstance(array, _Annotated) else None

@@ -3,10 +3,13 @@
 import os
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from daskmeans.io.extras import import_extra
 from daskmeans.io.formats import get_format
+
+# Sizes of the requests for remote files: for scattered metadata, and for many small reads of adjacent data.
+_READAHEAD_BYTES, _CACHE_BLOCK_BYTES = 2**18, 2**21
 
 
 class Location(NamedTuple):
@@ -90,3 +93,12 @@ def make_url(reference_url: str, path: str) -> str:
     filesystem, reference_path = get_filesystem(reference_url)
     prefix = reference_url.rstrip("/").removesuffix(reference_path.strip("/"))
     return prefix + path.lstrip("/") if prefix.endswith("/") else filesystem.unstrip_protocol(path)
+
+
+def open_file(url: str, *, has_small_reads: bool = False) -> IO[bytes]:
+    if is_local(url):
+        return open(url, "rb")  # noqa: PTH123
+    filesystem, path = get_filesystem(url)
+    if has_small_reads:
+        return filesystem.open(path, "rb", block_size=_CACHE_BLOCK_BYTES, cache_type="blockcache")
+    return filesystem.open(path, "rb", block_size=_READAHEAD_BYTES, cache_type="readahead")

@@ -3,13 +3,15 @@
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
-from daskmeans.io.arrays.alignment import broadcast_graph, broadcast_stored, match_axes
+import numpy as np
+
+from daskmeans.io.arrays.alignment import Opened, align_features, broadcast_graph, match_axes
 from daskmeans.io.arrays.array_source import ArraySource, build_array_source
-from daskmeans.io.arrays.axes import check_dtype, find_feature_axis
-from daskmeans.io.arrays.combined import ConcatenatedArray
+from daskmeans.io.arrays.axes import FeatureAxis, check_dtype, check_not_empty, find_feature_axes
 from daskmeans.io.arrays.dask_graph import GraphArray, build_graph_source
-from daskmeans.io.arrays.stored import Columns
-from daskmeans.io.readers.dispatch import Opened, open_companion, open_input
+from daskmeans.io.arrays.stored import Columns, broadcast_array, expand_axes, format_names
+from daskmeans.io.coordinates import Coordinates
+from daskmeans.io.readers.dispatch import open_companion, open_input
 from daskmeans.io.redaction import redact_errors
 from daskmeans.io.source import GraphSource, Source
 
@@ -50,23 +52,43 @@ def open_array(source: Any, *, columns: Columns = None, exclude: Collection[str]
     from daskmeans.io.arrays.lazy import wrap_stored_array
 
     opened = open_input(source, columns, exclude)
-    opened = _select_columns(opened, columns, exclude, len(opened.shape) - 1)
+    axis = opened.metadata.get_default_feature_axis(len(opened.shape))
+    opened = _select_columns(opened, columns, exclude, len(opened.shape) - 1 if axis is None else axis)
     return opened.array if isinstance(opened, GraphArray) else wrap_stored_array(opened)
 
 
 @redact_errors()
 def open_source(
-    X: Any, *, feature_axis: int | str | None = None, columns: Columns = None, exclude: Collection[str] = ()
+    X: Any,
+    *,
+    feature_axis: FeatureAxis = None,
+    columns: Columns = None,
+    exclude: Collection[str] = (),
+    feature_coordinates: Coordinates | None = None,
+    allow_empty: bool = False,
 ) -> Source:
-    """Open `X` as rows of features. A ``Source`` is returned unchanged; see ``open_array`` for the parameters."""
+    """Open `X` as rows of features. A ``Source`` is returned unchanged; see ``open_array`` for other parameters.
+
+    Parameters
+    ----------
+    feature_coordinates
+        Those of a fitted model. The source's features are selected and ordered to match them.
+    allow_empty
+        Whether to accept a source without rows.
+    """
     if isinstance(X, Source):
         return X
-    opened = open_input(X, columns, exclude, feature_axis is not None)
-    axis = find_feature_axis(opened.name, opened.shape, opened.metadata, feature_axis)
-    if axis == 0 and isinstance(opened, ConcatenatedArray):
-        raise ValueError(f"The files of {opened.name} are concatenated along axis 0, which cannot be feature_axis.")
-    opened = _select_columns(opened, columns, exclude, axis)
-    return build_graph_source(opened, axis) if isinstance(opened, GraphArray) else build_array_source(opened, axis)
+    opened = open_input(X, columns, exclude, feature_axis)
+    axes = find_feature_axes(opened, feature_axis)
+    if len(axes) == 1:
+        opened = _select_columns(opened, columns, exclude, axes[0])
+    elif columns is not None and opened.metadata.feature_names is None:
+        raise ValueError(f"columns selects along one feature axis; got columns={columns!r} and {feature_axis=}.")
+    if feature_coordinates is not None:
+        opened, axes = align_features(opened, axes, feature_coordinates)
+    check_dtype(opened.name, opened.dtype)
+    check_not_empty(opened.name, opened.shape, axes, allow_empty)
+    return build_graph_source(opened, axes) if isinstance(opened, GraphArray) else build_array_source(opened, axes)
 
 
 @redact_errors()
@@ -77,19 +99,37 @@ def open_weights(sample_weight: Any, source: Source) -> Source:
     """
     if isinstance(sample_weight, Source):
         return sample_weight
-    opened = open_input(sample_weight, None, ())
-    axes = match_axes(opened, source, "sample_weight")
+    opened, axes = _match_rows(open_input(sample_weight, None, ()), "sample_weight", source)
+    check_dtype("sample_weight", opened.dtype)
     fields: dict[str, Any] = {"name": "sample_weight", "row_chunks": source.row_chunks, "feature_count": 1}
-    fields["notes"] = opened.metadata.notes
-    weights: Source
+    fields |= {"notes": opened.metadata.notes, "dtype": opened.dtype}
     if isinstance(opened, GraphArray):
-        array = broadcast_graph(opened.array, axes, (*source.row_chunks, (1,)))
-        weights = GraphSource(**fields, dtype=array.dtype, array=array)
-    else:
-        stored = broadcast_stored(opened, axes, (*source.row_shape, 1))
-        weights = ArraySource(**fields, dtype=stored.dtype, array=stored, feature_axis=len(source.row_shape))
-    check_dtype(weights.name, weights.dtype)
-    return weights
+        return GraphSource(**fields, array=broadcast_graph(opened.array, axes, (*source.row_chunks, (1,))))
+    stored = broadcast_array(opened, axes, (*source.row_shape, 1))
+    return ArraySource(**fields, array=stored, feature_axes=(len(source.row_shape),))
+
+
+@redact_errors()
+def read_feature_weights(feature_weights: Any, source: Source) -> np.ndarray:
+    """Return one float64 weight per feature of `source`, NaN where it is missing. The values are not checked.
+
+    `feature_weights` is a scalar, an array of `feature_shape`, an array with dimension names, which is broadcast by
+    name, or a mapping or pandas Series from feature names to weights.
+    """
+    if hasattr(feature_weights, "keys") and not hasattr(feature_weights, "dims"):
+        weights = {str(name): weight for name, weight in feature_weights.items()}
+        if source.feature_names is None or not weights.keys() >= set(source.feature_names):
+            expected = format_names(source.feature_names) if source.feature_names else "an array: they have no names"
+            raise ValueError(f"feature_weights has {format_names(list(weights))}, but the features need {expected}.")
+        return np.array([weights[name] for name in source.feature_names], np.float64)
+    opened = open_input(feature_weights, None, ())
+    opened, axes = match_axes(opened, "feature_weights", source.feature_shape, source.feature_coordinates, source.name)
+    check_dtype("feature_weights", opened.dtype)
+    values = opened.array.compute() if isinstance(opened, GraphArray) else opened.read_all()
+    shape = (*source.feature_shape, 1)
+    values = expand_axes(np.ma.filled(np.ma.asarray(values, np.float64), np.nan), axes, len(shape))
+    values = np.broadcast_to(values, shape).flatten()
+    return values if source.feature_indices is None else values[source.feature_indices]
 
 
 @redact_errors()
@@ -101,10 +141,14 @@ def open_column(X: Any, name: str, source: Source, *, is_verbatim: bool = False)
     from daskmeans.io.arrays.lazy import wrap_stored_array
 
     opened = open_companion(X, source.array if isinstance(source, ArraySource) else None, name, is_verbatim)
-    axes = match_axes(opened, source, name)
+    opened, axes = _match_rows(opened, name, source)
     if isinstance(opened, GraphArray):
         return broadcast_graph(opened.array, axes, source.row_chunks)
-    return wrap_stored_array(broadcast_stored(opened, axes, source.row_shape), source.row_chunks)
+    return wrap_stored_array(broadcast_array(opened, axes, source.row_shape), source.row_chunks)
+
+
+def _match_rows(opened: Opened, label: str, source: Source) -> tuple[Opened, tuple[int, ...]]:
+    return match_axes(opened, label, source.row_shape, source.coordinates, source.name)
 
 
 def _select_columns(opened: Opened, columns: Columns, exclude: Collection[str], axis: int) -> Opened:

@@ -2,13 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from daskmeans.io.labeled import Coordinates
 from daskmeans.io.redaction import redact_urls
+from daskmeans.rows import Rows
 
 if TYPE_CHECKING:
     import dask.array as da
@@ -21,10 +23,6 @@ MAX_BLOCK_BYTES = 2 * 2**30
 
 type Region = tuple[slice, ...]
 """One slice per row axis, each with an explicit start and stop."""
-
-type Rows = Any
-"""A 2-D ``numpy.ndarray`` of any real dtype and memory order, a ``numpy.ma.MaskedArray`` whose mask marks the
-values that the source declares missing, or a ``scipy.sparse.csr_array`` without duplicate entries."""
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -39,6 +37,10 @@ class Metadata:
         Dimension names and coordinates, if there are any: of every axis of an array, and of the row axes of a source.
     feature_names
         The names of the features. Those of an array belong to its last axis, and make it the default feature axis.
+    feature_dimension
+        The dimension that holds the features by default, if the format defines one.
+    units
+        The ``units`` attribute of the values.
     skipped_columns
         The columns of a table that are not features, each with the reason.
     files
@@ -54,11 +56,42 @@ class Metadata:
     format: str = "memory"
     coordinates: Coordinates | None = None
     feature_names: tuple[str, ...] | None = None
+    feature_dimension: str | None = None
+    units: str | None = None
     skipped_columns: dict[str, str] = field(default_factory=dict)
     files: tuple[tuple[str, int], ...] = ()
     notes: tuple[str, ...] = ()
     opening_passes: float = 0.0
     table: Any = None
+
+    def get_default_feature_axis(self, ndim: int) -> int | None:
+        if self.coordinates and self.feature_dimension:
+            return self.coordinates.dimensions.index(self.feature_dimension)
+        return ndim - 1 if ndim == 2 or self.feature_names is not None else None
+
+    def get_axis_names(self, axis: int, ndim: int) -> tuple[str, ...] | None:
+        """Return `feature_names`, or the distinct strings or integers that are the coordinate of `axis`.
+
+        Times are not names, because a model also applies to another period.
+        """
+        if axis == ndim - 1 and self.feature_names is not None:
+            return self.feature_names
+        if not self.coordinates or (values := self.coordinates.get_values(self.coordinates.dimensions[axis])) is None:
+            return None
+        is_integer = values.dtype.kind in "iu" and not self.coordinates.is_time(self.coordinates.dimensions[axis])
+        if is_integer or all(isinstance(value, str) for value in values.tolist()):
+            names = tuple(map(str, values.tolist()))
+            return names if len(set(names)) == len(names) else None
+        return None
+
+    def select_indices(self, indices: np.ndarray, axis: int, ndim: int) -> Self:
+        """Return the metadata of the entries `indices` along `axis`."""
+        names = self.feature_names
+        return replace(
+            self,
+            feature_names=tuple(names[index] for index in indices) if names and axis == ndim - 1 else names,
+            coordinates=self.coordinates and self.coordinates.select_indices(axis, indices),
+        )
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -72,12 +105,20 @@ class Source(Metadata, ABC):
         `files`.
     row_chunks
         Block sizes along each row axis, in Dask's notation. 2-D input has one row axis; N-D input has every axis
-        but the feature axis, and its rows are numbered in C order. The sizes are positive and depend on the
+        but the feature axes, and its rows are numbered in C order. The sizes are positive and depend on the
         metadata alone, because they determine the order of summation.
     dtype
         The dtype of the values after decoding.
+    may_be_masked
+        Whether the source can declare values missing.
     row_bytes
         Mean decoded size of a row. It defaults to the dense size; sparse sources set it.
+    feature_shape
+        The lengths of the feature axes. The features are numbered in C order.
+    feature_coordinates
+        Dimension names and coordinates of the feature axes, if the source has them.
+    feature_indices
+        The flat indices into `feature_shape` of the features that ``select_features`` kept, or None for all.
     """
 
     name: str
@@ -85,10 +126,15 @@ class Source(Metadata, ABC):
     feature_count: int
     dtype: np.dtype
     is_sparse: bool = False
+    may_be_masked: bool = False
     row_bytes: float = 0.0
+    feature_shape: tuple[int, ...] = ()
+    feature_coordinates: Coordinates | None = None
+    feature_indices: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         self.row_bytes = self.row_bytes or self.feature_count * self.dtype.itemsize
+        self.feature_shape = self.feature_shape or (self.feature_count,)
         self.name, self.notes = redact_urls(self.name), tuple(map(redact_urls, self.notes))
         self.files = tuple((redact_urls(url), length) for url, length in self.files)
 
@@ -104,6 +150,22 @@ class Source(Metadata, ABC):
     def is_in_memory(self) -> bool:
         """Whether the caller's process holds the rows. Per-row results are then NumPy arrays."""
         return False
+
+    def select_features(self, indices: np.ndarray) -> Self:
+        """Return the source with the features `indices` alone, in the same blocks."""
+        return replace(
+            self,
+            feature_count=len(indices),
+            feature_names=self.feature_names and tuple(self.feature_names[index] for index in indices),
+            feature_indices=indices if self.feature_indices is None else self.feature_indices[indices],
+        )
+
+    def expand_features(self, values: np.ndarray) -> np.ndarray:
+        """Return `values`, whose last axis holds the features, with the feature axes. Omitted features are NaN."""
+        if self.feature_indices is not None:
+            selected, values = values, np.full((*values.shape[:-1], math.prod(self.feature_shape)), np.nan)
+            values[..., self.feature_indices] = selected
+        return values.reshape(*values.shape[:-1], *self.feature_shape)
 
     @abstractmethod
     def to_dask(self) -> da.Array:
@@ -132,7 +194,30 @@ class GraphSource(Source):
     def to_dask(self) -> da.Array:
         return self.array
 
+    def select_features(self, indices: np.ndarray) -> Self:
+        chunks = (*self.row_chunks, (len(indices),))
+        # Dask's own indexing would split the feature axis into several chunks.
+        array = self.array.map_blocks(partial(take_features, indices=indices), chunks=chunks, meta=self.array)
+        return replace(super().select_features(indices), array=array)
+
+
+def check_block_shape(block: Any, expected_shape: tuple[int, ...]) -> Any:
+    """Return a computed Dask block, which must have the shape that its array declares: the kernels rely on it."""
+    if np.shape(block) != tuple(expected_shape):
+        raise ValueError(
+            f"A block of the Dask array has shape {np.shape(block)}, but its chunks declare {tuple(expected_shape)}."
+        )
+    return block
+
 
 def flatten_block(block: Any) -> Rows:
     """Return one computed block of ``Source.to_dask()`` as 2-D rows."""
     return block if block.ndim == 2 else block.reshape(-1, block.shape[-1])
+
+
+def take_features(block: Any, indices: np.ndarray) -> Any:
+    """Return the entries `indices` of the last axis of a dense or sparse block, masked only if one of them is."""
+    if not isinstance(block, np.ndarray):
+        return block[:, indices]
+    block = block.take(indices, -1)
+    return block if np.ma.is_masked(block) else np.ma.getdata(block)

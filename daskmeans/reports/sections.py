@@ -152,7 +152,9 @@ def build_projection(centers: Centers, survey: Survey, feature_names: list[str])
 def build_label_map(source: Source, survey: Survey) -> Markup | None:
     if (grid := survey.grid) is None or survey.label_map is None:
         return None
-    coordinates = source.coordinates or Coordinates(tuple(f"axis {axis}" for axis in range(len(source.row_shape))))
+    coordinates = source.coordinates or Coordinates.from_variables(
+        [f"axis {axis}" for axis in range(len(source.row_shape))], {}
+    )
     names = [coordinates.dimensions[axis] for axis in grid.axes]
     variables = []
     for name, length, stride, direction in zip(names, grid.lengths, grid.strides, ("down", "up"), strict=True):

@@ -178,7 +178,7 @@ def test_netcdf_file_of_other_software(data_directory):
     source = open_source(open_array(path / "salinity"), feature_axis="depth")
     assert isinstance(source, ReadableSource)
     assert source.coordinates.dimensions == ("lat", "lon")
-    np.testing.assert_array_equal(source.coordinates.variables["lat"].values, latitudes)
+    np.testing.assert_array_equal(source.coordinates.dataset.variables["lat"].values, latitudes)
     assert_rows_equal(source, salinity.transpose(1, 2, 0))
     assert np.isnan(open_array(path / "theta").compute().data).sum() == 33
     assert_rows_equal(open_source(path, columns=["theta", "salinity"]), np.ma.stack([theta, salinity], -1))
@@ -211,9 +211,9 @@ def test_cf_encodings_match_xarray(tmp_path, target, encoding):
     expected = xr.load_dataset(path, **({} if target == "netcdf" else {"engine": "zarr", "consolidated": False}))
     source = open_source(path, feature_axis="band")
     assert_rows_equal(source, np.ma.masked_invalid(expected["v"].values))
-    assert source.coordinates.variables.keys() == {"time", "height", "crs"}
+    assert source.coordinates.dataset.variables.keys() == {"time", "height", "crs"}
     assert source.coordinates.grid_mapping == "crs"
-    assert source.coordinates.variables["time"].attributes["units"].startswith("days since 2020-01-01")
+    assert source.coordinates.dataset["time"].encoding["units"].startswith("days since 2020-01-01")
 
 
 @pytest.mark.parametrize("suffix", ["h5ad", "zarr", "zarr.zip"])
@@ -386,9 +386,8 @@ def test_glob_concatenates_coordinates(tmp_path):
     data[2:].to_netcdf(tmp_path / "a2.nc")
     source = open_source(tmp_path / "a*.nc", feature_axis="band")
     assert_rows_equal(source, data.values)
-    assert source.coordinates.variables["time"].values.tolist() == list(range(6))
-    with pytest.raises(ValueError, match="concatenated along axis 0"):
-        open_source(tmp_path / "a*.nc", feature_axis="time")
+    assert source.coordinates.dataset.variables["time"].values.tolist() == list(range(6))
+    assert_rows_equal(open_source(tmp_path / "a*.nc", feature_axis="time"), data.values.transpose(1, 2, 0))
 
 
 def test_workers_read_relative_paths_and_rewritten_stores(client, tmp_path, monkeypatch):

@@ -140,7 +140,7 @@ def test_xarray_objects(small_blocks, tmp_path, cube, kind):
     assert source.feature_names == ("r", "g", "b")
     assert source.coordinates.dimensions == ("y", "x")
     assert source.coordinates.grid_mapping == "crs"
-    assert source.coordinates.variables.keys() == {"y", "x", "crs"}
+    assert source.coordinates.dataset.variables.keys() == {"y", "x", "crs"}
     assert_rows_equal(source, expected)
     assert_rows_equal(open_source(cube, feature_axis="band", columns=["b", "g"]), expected[..., [2, 1]])
     assert_rows_equal(open_source(cube.to_dataset(), feature_axis=0), expected)
@@ -160,9 +160,11 @@ def test_weights_broadcast_by_dimension_name(small_blocks, cube, dimensions, is_
     assert_rows_equal(opened, weights.broadcast_like(cube[0]).transpose("y", "x").values[..., None])
 
 
-def test_weights_with_reordered_coordinates_are_refused(cube):
+def test_weights_are_matched_by_coordinate(cube):
+    source = open_source(cube, feature_axis="band")
+    assert_rows_equal(open_weights(cube["y"][::-1], source), np.broadcast_to(np.arange(8)[:, None, None], (8, 50, 1)))
     with pytest.raises(ValueError, match="coordinate 'y' of sample_weight"):
-        open_weights(cube["y"][::-1], open_source(cube, feature_axis="band"))
+        open_weights(cube["y"].assign_coords(y=cube["y"] + 0.5), source)
 
 
 def test_weight_types(tmp_path):

@@ -14,20 +14,20 @@ import xarray as xr
 import zarr
 
 from daskmeans import open_array, write_array
-from daskmeans.io.labeled import Coordinates, Variable, attach_coordinates, get_coordinates
+from daskmeans.io.labeled import Coordinates, attach_coordinates, get_coordinates
 from daskmeans.io.writers.output import Output
 from daskmeans.io.writing import write_output
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*[Cc]onsolidated metadata")
 
 LABELS = np.array([[0, 1, -1], [2, 0, 1]], np.int32)
-COORDINATES = Coordinates(
+COORDINATES = Coordinates.from_variables(
     ("time", "x"),
     {
-        "time": Variable(("time",), np.array([0, 31]), {"units": "days since 2020-01-01"}),
-        "x": Variable(("x",), np.array([0.0, 0.5, 1.0]), {"_FillValue": np.float64("nan")}),
-        "station": Variable(("x",), np.array(["a", "bb", "c"]), {}),
-        "crs": Variable((), np.array(0), {"semi_major_axis": np.float64(6378137)}),
+        "time": (("time",), np.array([0, 31]), {"units": "days since 2020-01-01"}),
+        "x": (("x",), np.array([0.0, 0.5, 1.0]), {"_FillValue": np.float64("nan")}),
+        "station": (("x",), np.array(["a", "bb", "c"]), {}),
+        "crs": ((), np.array(0), {"semi_major_axis": np.float64(6378137)}),
     },
     grid_mapping="crs",
 )

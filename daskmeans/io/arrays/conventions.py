@@ -72,9 +72,8 @@ def decode_array(array: StoredArray, attributes: dict[str, Any], *, is_nan_missi
     return DecodedArray(**fields, array=array, decoder=decoder)
 
 
-def get_referenced_names(attribute: Any) -> list[str]:
-    """Return the variable names in a ``coordinates``, ``bounds`` or ``grid_mapping`` attribute."""
-    return attribute.replace(":", " ").split() if isinstance(attribute, str) else []
+def get_units(attributes: dict[str, Any]) -> str | None:
+    return str(attributes.get("units") or "").strip() or None
 
 
 def _get_numbers(name: str, attributes: dict[str, Any], key: str) -> np.ndarray:

@@ -1,17 +1,17 @@
 """Dask arrays of any chunk layout as sources."""
 
 import math
-import operator
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from daskmeans.io.arrays.axes import check_dtype, check_not_empty, get_source_fields
+from daskmeans.io.arrays.axes import get_row_axes, get_source_fields
 from daskmeans.io.arrays.chunking import plan_blocks, split_length
-from daskmeans.io.arrays.stored import Columns, find_column_indices, get_axis_names, select_metadata
-from daskmeans.io.source import BLOCK_BYTES, GraphSource, Metadata
+from daskmeans.io.arrays.stored import Columns, find_column_indices
+from daskmeans.io.source import BLOCK_BYTES, GraphSource, Metadata, check_block_shape
+from daskmeans.rows import count_bytes
 
 if TYPE_CHECKING:
     import dask.array as da
@@ -34,14 +34,24 @@ class GraphArray:
     def shape(self) -> tuple[int, ...]:
         return self.array.shape
 
+    @property
+    def dtype(self) -> np.dtype:
+        return self.array.dtype
+
+    @property
+    def chunks(self) -> tuple[tuple[int, ...], ...]:
+        return self.array.chunks
+
     def select_columns(self, columns: Columns, exclude: Collection[str], axis: int) -> GraphArray:
         if self.has_selected_columns:
             return self
-        names = get_axis_names(self.metadata, axis, self.array.ndim)
+        names = self.metadata.get_axis_names(axis, self.array.ndim)
         indices = find_column_indices(self.name, names, self.shape[axis], columns, exclude)
-        if indices is None:
-            return self
-        metadata = select_metadata(self.metadata, indices, axis, self.array.ndim)
+        return self if indices is None else self.take(indices, axis)
+
+    def take(self, indices: np.ndarray, axis: int) -> GraphArray:
+        """Return the entries `indices` along `axis`."""
+        metadata = self.metadata.select_indices(indices, axis, self.array.ndim)
         return GraphArray(self.name, self.array[(slice(None),) * axis + (indices,)], metadata)
 
 
@@ -54,31 +64,49 @@ def open_graph_array(array: da.Array, name: str, metadata: Metadata | None = Non
     return GraphArray(name, array, metadata)
 
 
-def build_graph_source(graph: GraphArray, feature_axis: int) -> GraphSource:
-    """Validate `graph`, move its feature axis last and rechunk it into blocks of whole rows."""
+def build_graph_source(graph: GraphArray, feature_axes: tuple[int, ...]) -> GraphSource:
+    """Move the features of `graph` to one last axis, and rechunk it into blocks of whole rows."""
+    from dask.array.utils import meta_from_array
+
+    fields = get_source_fields(graph.metadata, graph.shape, feature_axes)
+    row_axes, feature_count = get_row_axes(len(graph.shape), feature_axes), fields["feature_count"]
     array: Any = graph.array
-    check_dtype(graph.name, array.dtype)
-    check_not_empty(graph.name, array.shape, feature_axis)
-    fields = get_source_fields(graph.metadata, feature_axis, array.ndim)
-    if feature_axis != array.ndim - 1:
-        array = np.moveaxis(array, feature_axis, -1)
-    row_bytes = array.shape[-1] * array.dtype.itemsize
-    if is_sparse := hasattr(array._meta, "nnz"):
+    if feature_axes != (array.ndim - 1,):
+        array = array.transpose(*row_axes, *feature_axes)
+    row_bytes = feature_count * array.dtype.itemsize
+    if is_sparse := hasattr(meta_from_array(array), "nnz"):
         array = _rechunk_sparse(array)
         row_bytes = _estimate_sparse_row_bytes(array)
         fields["opening_passes"] += array.chunks[0][0] / array.shape[0]
-    else:
-        array = _rechunk_dense(array, (*_plan_row_chunks(array.chunks[:-1], row_bytes), -1))
+    elif array.size:
+        row_chunks = _plan_row_chunks(array.chunks[: len(row_axes)], row_bytes)
+        array = _rechunk_dense(array, (*row_chunks, *((length,) for length in fields["feature_shape"])))
+        array = array.reshape(*array.shape[: len(row_axes)], feature_count)
     return GraphSource(
         name=graph.name,
         row_chunks=array.chunks[:-1],
-        feature_count=array.shape[-1],
         dtype=array.dtype,
         is_sparse=is_sparse,
+        may_be_masked=np.ma.isMaskedArray(meta_from_array(graph.array)),
         row_bytes=row_bytes,
         array=array,
         **fields,
     )
+
+
+def _rechunk_dense(array: da.Array, chunks: tuple[tuple[int, ...], ...]) -> da.Array:
+    """Rechunk `array`. Its blocks are checked first, because slicing would hide one that is too long."""
+    import dask.array as da
+    from dask.layers import ArrayChunkShapeDep
+
+    from daskmeans.execution.dask_internals import rechunk_without_copies
+
+    if chunks == array.chunks:
+        return array
+    axes = tuple(range(array.ndim))
+    shapes = ArrayChunkShapeDep(array.chunks)
+    checked = da.blockwise(check_block_shape, axes, array, axes, shapes, axes, meta=array, align_arrays=False)
+    return rechunk_without_copies(checked, chunks)
 
 
 def _plan_row_chunks(chunks: tuple[tuple[int, ...], ...], row_bytes: int) -> tuple[tuple[int, ...], ...]:
@@ -99,17 +127,6 @@ def _plan_row_chunks(chunks: tuple[tuple[int, ...], ...], row_bytes: int) -> tup
     )
 
 
-def _rechunk_dense(array: da.Array, chunks: tuple[Any, ...]) -> da.Array:
-    """Rechunk `array` so that the pieces of a split chunk are views of it, which Dask's slicing would copy."""
-    from dask.array.chunk import getitem
-
-    result = array.rechunk(chunks, method="tasks")
-    for task in result.dask.layers[result.name].values() if result.name != array.name else ():
-        if getattr(task, "func", None) is getitem:
-            task.func = operator.getitem
-    return result
-
-
 def _rechunk_sparse(array: da.Array) -> da.Array:
     """Return `array` as one CSR block for each non-empty row chunk."""
     import dask.array as da
@@ -125,9 +142,7 @@ def _estimate_sparse_row_bytes(array: da.Array) -> float:
     """Measure the first block, because metadata do not give the density."""
     from dask import delayed
 
-    from daskmeans.io.arrays.sparse import get_csr_bytes
-
-    return delayed(get_csr_bytes)(array.blocks[0].to_delayed().item()).compute() / array.chunks[0][0]
+    return delayed(count_bytes)(array.blocks[0].to_delayed().item()).compute() / array.chunks[0][0]
 
 
 def _join_sparse_blocks(blocks: list[Any]) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 from daskmeans.execution.retries import call_with_retries
 from daskmeans.io.arrays.chunking import plan_blocks
 from daskmeans.io.arrays.stored import Selection, StoredArray
+from daskmeans.io.labeled import view_dask_array
 
 
 class OpenedArray(da.Array):
@@ -31,7 +32,6 @@ class _BlockReader:
     read: Callable[[Selection], Any]
     shape: tuple[int, ...]
     dtype: np.dtype
-    is_masked: bool
 
     @property
     def ndim(self) -> int:
@@ -40,7 +40,7 @@ class _BlockReader:
 
 def _read_block(reader: _BlockReader, selection: Selection) -> Any:
     block = call_with_retries(reader.read, selection)
-    return np.ma.asanyarray(block) if reader.is_masked else block
+    return np.ma.getdata(block) if np.ma.isMaskedArray(block) and not np.ma.is_masked(block) else block
 
 
 def build_lazy_array(
@@ -54,7 +54,7 @@ def build_lazy_array(
         meta = csr_array((0, 0), dtype=array.dtype)
     elif array.is_masked:
         meta = np.ma.asanyarray(meta)
-    reader = _BlockReader(read, tuple(map(sum, chunks)), array.dtype, array.is_masked)
+    reader = _BlockReader(read, tuple(map(sum, chunks)), array.dtype)
     # A new key for each opening prevents a scheduler from serving the blocks of a store that has been rewritten.
     name = f"read-{uuid.uuid4().hex}"
     return da.from_array(reader, chunks, name=name, getitem=_read_block, asarray=False, meta=meta)
@@ -65,6 +65,6 @@ def wrap_stored_array(array: StoredArray, chunks: tuple[tuple[int, ...], ...] | 
     if chunks is None and array.sparse_bytes is not None:
         chunks = (tuple(np.atleast_1d(array.chunks[0]).tolist()), array.shape[1:])
     lazy = build_lazy_array(array, array.read, chunks or plan_blocks(array.shape, array.chunks, array.element_bytes))
-    opened = OpenedArray(lazy.dask, lazy.name, lazy.chunks, meta=lazy._meta)
+    opened = view_dask_array(lazy, OpenedArray)
     opened.stored, opened.stored_name = array, lazy.name
     return opened

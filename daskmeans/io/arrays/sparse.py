@@ -13,6 +13,7 @@ from daskmeans.io.arrays.chunking import split_length
 from daskmeans.io.arrays.stored import Selection, StoredArray, format_selection
 from daskmeans.io.read_errors import translate_errors
 from daskmeans.io.source import BLOCK_BYTES, Metadata
+from daskmeans.rows import count_bytes, slice_rows
 
 # Every row block of a CSC matrix scans all of it, so those blocks are as large as a small worker allows.
 _CSC_BLOCK_BYTES = 4 * BLOCK_BYTES
@@ -21,15 +22,35 @@ _OFFSET_BYTES = 8
 
 def convert_to_csr(matrix: Any) -> sparse.csr_array:
     """Return `matrix` as a CSR array without duplicate entries, sharing its buffers if it already is one."""
-    matrix = sparse.csr_array(matrix.tocsr() if hasattr(matrix, "tocsr") else matrix)
+    return _sum_duplicates(_wrap_checked(matrix, "A sparse block"))
+
+
+def _sum_duplicates(matrix: sparse.csr_array) -> sparse.csr_array:
     if not matrix.has_canonical_format:
         matrix = matrix.copy()
         matrix.sum_duplicates()
     return matrix
 
 
-def get_csr_bytes(matrix: sparse.csr_array) -> int:
-    return matrix.data.nbytes + matrix.indices.nbytes + matrix.indptr.nbytes
+def _wrap_checked(matrix: Any, name: str) -> sparse.csr_array:
+    """Return `matrix` as a CSR array. Neither SciPy's conversions nor the kernels check the bounds of indices."""
+    if sparse.issparse(matrix) and matrix.format in ("csr", "csc") and matrix.ndim == 2:
+        offsets, length = matrix.indptr, matrix.shape[matrix.format == "csr"]
+        is_valid = len(offsets) == matrix.shape[matrix.format == "csc"] + 1 and offsets[0] == 0
+        if (
+            not is_valid
+            or offsets[-1] > min(len(matrix.indices), len(matrix.data))
+            or (offsets[1:] < offsets[:-1]).any()
+        ):
+            raise ValueError(f"{name} is corrupt: indptr is not an increasing sequence of offsets into indices.")
+        indices = matrix.indices[: offsets[-1]]
+        # As unsigned integers, negative indices are large.
+        if len(indices) and indices.view(f"u{indices.itemsize}").max() >= length:
+            raise ValueError(
+                f"{name} has indices from {indices.min()} to {indices.max()}; its shape {matrix.shape} allows 0 to "
+                f"{length - 1}."
+            )
+    return sparse.csr_array(matrix.tocsr() if hasattr(matrix, "tocsr") else matrix)
 
 
 def _select_columns(rows: sparse.csr_array, columns: slice) -> sparse.csr_array:
@@ -42,25 +63,20 @@ class MemorySparseArray(StoredArray):
     is_canonical: bool
 
     def read(self, selection: Selection) -> sparse.csr_array:
-        offsets = self.matrix.indptr[selection[0].start : selection[0].stop + 1]
-        entries = slice(offsets[0], offsets[-1])
-        # The constructor would copy these views.
-        rows = sparse.csr_array((len(offsets) - 1, self.shape[1]), dtype=self.dtype)
-        rows.data, rows.indices = self.matrix.data[entries], self.matrix.indices[entries]
-        rows.indptr = offsets - offsets[0]
-        return _select_columns(rows if self.is_canonical else convert_to_csr(rows), selection[1])
+        rows = slice_rows(self.matrix, selection[0].start, selection[0].stop)
+        return _select_columns(rows if self.is_canonical else _sum_duplicates(rows), selection[1])
 
 
 def open_memory_sparse(matrix: Any, name: str) -> MemorySparseArray:
     """Wrap a CSR matrix without copying it. Other formats cannot be read by row, so they are converted."""
-    matrix = sparse.csr_array(matrix.tocsr())
+    matrix = _wrap_checked(matrix, name)
     return MemorySparseArray(
         name=name,
         shape=matrix.shape,
         dtype=matrix.dtype,
         chunks=tuple((length,) for length in matrix.shape),
         is_in_memory=True,
-        sparse_bytes=get_csr_bytes(matrix),
+        sparse_bytes=count_bytes(matrix),
         matrix=matrix,
         is_canonical=matrix.has_canonical_format,
     )
@@ -78,7 +94,7 @@ class CompressedMatrix(StoredArray):
     def read(self, selection: Selection) -> sparse.csr_array:
         rows, columns = selection
         if self.is_row_major:
-            return _select_columns(convert_to_csr(self._read_major_range(rows)), columns)
+            return _select_columns(_sum_duplicates(self._read_major_range(rows)), columns)
         offsets = self.indptr.read((slice(columns.start, columns.stop + 1),))
         edges = columns.start + np.array([0, *_find_block_edges(offsets, 0, self.entry_bytes), len(offsets) - 1])
         slabs = [self._read_major_range(slice(*pair))[:, rows] for pair in _pair_edges(edges)]

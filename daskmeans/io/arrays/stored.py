@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -57,16 +57,20 @@ class StoredArray(ABC):
 
     def select_columns(self, columns: Columns, exclude: Collection[str], axis: int) -> StoredArray:
         """Return the array restricted along `axis` to `columns` (default: all), without those in `exclude`."""
-        names = get_axis_names(self.metadata, axis, len(self.shape))
+        names = self.metadata.get_axis_names(axis, len(self.shape))
         indices = find_column_indices(self.name, names, self.shape[axis], columns, exclude)
-        if indices is None:
-            return self
-        fields = get_fields(self)
-        fields["shape"] = replace_item(self.shape, axis, len(indices))
-        fields["chunks"] = replace_item(self.chunks, axis, len(indices))
-        fields["metadata"] = select_metadata(self.metadata, indices, axis, len(self.shape))
-        fields["read_factor"] = self.read_factor * self.shape[axis] / max(len(indices), 1)
-        return ColumnSubset(**fields, array=self, axis=axis, indices=indices)
+        return self if indices is None else self.take(indices, axis)
+
+    def take(self, indices: np.ndarray, axis: int) -> StoredArray:
+        """Return the entries `indices` along `axis`."""
+        fields = get_fields(
+            self,
+            shape=replace_item(self.shape, axis, len(indices)),
+            chunks=replace_item(self.chunks, axis, _take_chunks(self.chunks[axis], indices)),
+            metadata=self.metadata.select_indices(indices, axis, len(self.shape)),
+            read_factor=self.read_factor * self.shape[axis] / max(len(indices), 1),
+        )
+        return IndexedArray(**fields, array=self, axis=axis, indices=indices)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "metadata"}
@@ -76,7 +80,7 @@ class StoredArray(ABC):
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class ColumnSubset(StoredArray):
+class IndexedArray(StoredArray):
     """The entries `indices` of `array` along `axis`."""
 
     array: StoredArray
@@ -90,19 +94,46 @@ class ColumnSubset(StoredArray):
         return values[(slice(None),) * self.axis + (indices - first,)]
 
 
+def _take_chunks(chunks: AxisChunks, indices: np.ndarray) -> AxisChunks:
+    """Return the lengths of the runs of `indices` that lie in one chunk."""
+    if chunks == 1:
+        return 1
+    owners = indices // chunks if isinstance(chunks, int) else np.searchsorted(np.cumsum(chunks), indices, "right")
+    return tuple(np.diff([0, *np.flatnonzero(np.diff(owners)) + 1, len(indices)]).tolist())
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class BroadcastArray(StoredArray):
+    """`array` with its axis `i` moved to ``axes[i]``, and repeated along the remaining axes."""
+
+    array: StoredArray
+    axes: tuple[int, ...]
+
+    def read(self, selection: Selection) -> np.ndarray:
+        values = self.array.read(tuple(selection[axis] for axis in self.axes))
+        values, shape = expand_axes(values, self.axes, len(self.shape)), get_selection_shape(selection)
+        if values.shape == shape:
+            return values
+        data = np.broadcast_to(values, shape)
+        return np.ma.MaskedArray(data, np.broadcast_to(values.mask, shape)) if np.ma.is_masked(values) else data
+
+
+def broadcast_array(array: StoredArray, axes: tuple[int, ...], shape: tuple[int, ...]) -> BroadcastArray:
+    """Return `array` in `shape`, with its axis `i` at ``axes[i]``. The metadata are not adapted to the new axes."""
+    chunks = tuple(array.chunks[axes.index(axis)] if axis in axes else 1 for axis in range(len(shape)))
+    return BroadcastArray(**get_fields(array, shape=shape, chunks=chunks), array=array, axes=axes)
+
+
+def expand_axes(values: Any, axes: tuple[int, ...], ndim: int) -> Any:
+    """Return a NumPy or Dask array with its axis `i` at ``axes[i]``, and length 1 along the others of `ndim` axes."""
+    if list(axes) != sorted(axes):
+        values = values.transpose(np.argsort(axes).tolist())
+    return values[tuple(slice(None) if axis in axes else np.newaxis for axis in range(ndim))]
+
+
 def get_fields(array: StoredArray, **changes: Any) -> dict[str, Any]:
     """Return the base-class fields of `array` with `changes`, to construct an array that wraps it."""
     return {name: getattr(array, name) for name in StoredArray.__dataclass_fields__} | changes
-
-
-def get_axis_names(metadata: Metadata, axis: int, ndim: int) -> tuple[str, ...] | None:
-    """Return the column names or string coordinate of `axis`, if it has any."""
-    if axis == ndim - 1 and metadata.feature_names is not None:
-        return metadata.feature_names
-    if (coordinates := metadata.coordinates) and (variable := coordinates.variables.get(coordinates.dimensions[axis])):
-        names = tuple(variable.values.tolist())
-        return names if all(isinstance(name, str) for name in names) else None
-    return None
 
 
 def find_column_indices(
@@ -110,6 +141,8 @@ def find_column_indices(
 ) -> np.ndarray | None:
     """Resolve column names and positions. Return None if they select all `count` columns in order."""
     positions = {name: index for index, name in enumerate(names or ())}
+    if columns and all(str(column).isdecimal() for column in columns) and not positions.keys() >= set(columns):
+        positions = {}  # Where the names are numbers too, one list is not partly names and partly positions.
     indices = []
     for column in range(count) if columns is None else columns:
         if column in positions:
@@ -121,20 +154,6 @@ def find_column_indices(
             raise ValueError(f"{source_name} has no column {column!r}. {available}.")
     indices = [index for index in indices if not names or names[index] not in exclude]
     return None if indices == list(range(count)) else np.array(indices, np.intp)
-
-
-def select_metadata(metadata: Metadata, indices: np.ndarray, axis: int, ndim: int) -> Metadata:
-    """Return `metadata` for the entries `indices` along `axis`."""
-    if axis == ndim - 1 and metadata.feature_names is not None:
-        metadata = replace(metadata, feature_names=tuple(metadata.feature_names[index] for index in indices))
-    if coordinates := metadata.coordinates:
-        dimension, variables = coordinates.dimensions[axis], dict(coordinates.variables)
-        for name, variable in variables.items():
-            if dimension in variable.dimensions:
-                values = variable.values.take(indices, variable.dimensions.index(dimension))
-                variables[name] = variable._replace(values=values)
-        metadata = replace(metadata, coordinates=replace(coordinates, variables=variables))
-    return metadata
 
 
 def format_names(names: Sequence[str], limit: int = 20) -> str:

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from daskmeans.io.arrays.alignment import Opened
+from daskmeans.io.arrays.axes import FeatureAxis
 from daskmeans.io.arrays.combined import ConcatenatedArray, concatenate_arrays
-from daskmeans.io.arrays.dask_graph import GraphArray, open_graph_array
+from daskmeans.io.arrays.dask_graph import open_graph_array
 from daskmeans.io.arrays.stored import Columns, StoredArray, open_memory_array
 from daskmeans.io.readers.tables import TableArray, open_table_column
 
-type Opened = StoredArray | GraphArray
 
-
-def open_input(data: Any, columns: Columns, exclude: Collection[str], has_feature_axis: bool = False) -> Opened:
+def open_input(data: Any, columns: Columns, exclude: Collection[str], feature_axis: FeatureAxis = None) -> Opened:
     """Open any supported input. `columns` and `exclude` apply here to tables and to variables of a group."""
     name = type(data).__name__
     if isinstance(columns, str) or isinstance(exclude, str):
@@ -25,7 +25,7 @@ def open_input(data: Any, columns: Columns, exclude: Collection[str], has_featur
     if isinstance(data, str | os.PathLike):
         from daskmeans.io.readers.files import open_path
 
-        return open_path(data, columns, exclude)
+        return open_path(data, columns, exclude, feature_axis)
     if _is_instance(data, "dask.array", "Array"):
         stored = data.get_stored() if _is_instance(data, "daskmeans.io.arrays.lazy", "OpenedArray") else None
         return stored or open_graph_array(data, "Dask array")
@@ -45,7 +45,7 @@ def open_input(data: Any, columns: Columns, exclude: Collection[str], has_featur
         from daskmeans.io.readers.xarray_objects import open_data_array, open_dataset
 
         is_dataset = _is_instance(data, "xarray", "Dataset")
-        return open_dataset(data, columns, exclude, has_feature_axis) if is_dataset else open_data_array(data)
+        return open_dataset(data, columns, exclude, feature_axis is not None) if is_dataset else open_data_array(data)
     if _is_instance(data, "anndata", "AnnData"):
         if data.X is None:
             raise ValueError("The AnnData object has no X. Pass one of its layers or obsm entries.")

@@ -21,11 +21,11 @@ from numcodecs import Fletcher32, Shuffle
 from daskmeans.io.arrays.chunking import check_decoded_size
 from daskmeans.io.arrays.stored import Selection, StoredArray, format_selection, get_byte_count, get_selection_shape
 from daskmeans.io.extras import import_extra
-from daskmeans.io.location import is_local
+from daskmeans.io.location import is_local, open_file
 from daskmeans.io.read_errors import translate_errors
 from daskmeans.io.readers import chunked
 from daskmeans.io.readers.container import Container, Node, describe_absent_chunks
-from daskmeans.io.readers.raw import RawArray, open_file
+from daskmeans.io.readers.raw import RawArray
 from daskmeans.io.source import BLOCK_BYTES, Metadata
 
 _SHUFFLE, _FLETCHER32 = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32

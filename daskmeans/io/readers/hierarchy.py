@@ -1,13 +1,18 @@
 """Selection and decoding of an array within an HDF5 file or Zarr store."""
 
 import posixpath
+import warnings
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from daskmeans.io.arrays.combined import stack_arrays
-from daskmeans.io.arrays.conventions import decode_array, get_referenced_names
+from daskmeans.io.arrays.conventions import decode_array, get_units
 from daskmeans.io.arrays.stored import Columns, StoredArray
-from daskmeans.io.labeled import Coordinates, Variable
+from daskmeans.io.coordinates import Coordinates, get_referenced_names
+from daskmeans.io.read_errors import translate_errors
 from daskmeans.io.readers import anndata
 from daskmeans.io.readers.container import Container, Node, is_sparse_matrix
 
@@ -34,6 +39,7 @@ def open_member(container: Container, path: str, columns: Columns, exclude: Coll
     array.metadata = replace(
         array.metadata,
         coordinates=_read_coordinates(container, path, node),
+        units=get_units(node.attributes),
         feature_names=anndata.read_variable_names(container, path),
     )
     return array
@@ -109,9 +115,27 @@ def _read_coordinates(container: Container, path: str, node: Node) -> Coordinate
         if variable is None or variable.shape is None:
             continue
         dimensions = variable.dimensions or ()
-        if len(dimensions) == len(variable.shape) and set(dimensions) <= set(node.dimensions):
-            values = container.open_stored(variable_path).read_all()
-            attributes = {key: value for key, value in variable.attributes.items() if key != "bounds"}
-            variables[name] = Variable(dimensions, values, attributes)
-    has_mapping = grid_mapping and variables.keys() >= set(get_referenced_names(grid_mapping))
-    return Coordinates(node.dimensions, variables, grid_mapping if has_mapping else None)
+        if len(dimensions) == len(variable.shape) and set(dimensions[:-1]) <= set(node.dimensions):
+            # Zero is the default fill value of Zarr v2, and no coordinate is missing because it is zero.
+            attributes = {key: value for key, value in variable.attributes.items() if key != "_FillValue" or value}
+            if set(dimensions) <= set(node.dimensions):
+                variables[name] = (dimensions, container.open_stored(variable_path).read_all(), attributes)
+            elif not variable.is_numeric:
+                characters = container.open_stored(variable_path).read_all().astype(str)
+                strings = np.char.strip(np.add.reduce(characters.astype(object), -1, keepdims=True).astype(str))
+                variables[name] = (dimensions[:-1], strings[..., 0], attributes)
+    with translate_errors(f"the coordinates of {container.get_name(path)}"):
+        return Coordinates.from_variables(node.dimensions, _decode_variables(variables), grid_mapping)
+
+
+def _decode_variables(variables: dict[str, Any]) -> dict[str, Any]:
+    import xarray as xr
+
+    dataset = xr.Dataset(coords=xr.Coordinates(variables, indexes={}))
+    options: dict[str, Any] = {"decode_coords": False, "concat_characters": False, "decode_timedelta": False}
+    with warnings.catch_warnings(action="ignore", category=xr.SerializationWarning):
+        try:
+            dataset = xr.decode_cf(dataset, **options).load()
+        except ValueError, OverflowError:  # Units such as "months since" denote no dates, and stay numbers.
+            dataset = xr.decode_cf(dataset, decode_times=False, **options)
+    return {str(name): variable for name, variable in dataset.variables.items()}

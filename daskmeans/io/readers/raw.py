@@ -3,26 +3,13 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import IO
 
 import numpy as np
 
 from daskmeans.io.arrays.stored import Columns, Selection, StoredArray, format_selection, get_selection_shape
-from daskmeans.io.location import Location, get_filesystem, is_local
+from daskmeans.io.location import Location, get_filesystem, is_local, open_file
 from daskmeans.io.read_errors import translate_errors
 from daskmeans.io.source import Metadata
-
-# Sizes of the requests for remote files: for scattered metadata, and for many small reads of adjacent data.
-_READAHEAD_BYTES, _CACHE_BLOCK_BYTES = 2**18, 2**21
-
-
-def open_file(url: str, *, has_small_reads: bool = False) -> IO[bytes]:
-    if is_local(url):
-        return open(url, "rb")  # noqa: PTH123
-    filesystem, path = get_filesystem(url)
-    if has_small_reads:
-        return filesystem.open(path, "rb", block_size=_CACHE_BLOCK_BYTES, cache_type="blockcache")
-    return filesystem.open(path, "rb", block_size=_READAHEAD_BYTES, cache_type="readahead")
 
 
 def read_raw(url: str, offset: int, shape: tuple[int, ...], selection: Selection, out: np.ndarray) -> None:

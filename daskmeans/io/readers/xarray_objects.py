@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from daskmeans.io.arrays.combined import describe_stack, stack_arrays
-from daskmeans.io.arrays.conventions import build_decoder, decode_array, get_referenced_names
+from daskmeans.io.arrays.conventions import build_decoder, decode_array, get_units
 from daskmeans.io.arrays.dask_graph import GraphArray, open_graph_array
 from daskmeans.io.arrays.stored import (
     Columns,
@@ -17,7 +17,7 @@ from daskmeans.io.arrays.stored import (
     format_selection,
     open_memory_array,
 )
-from daskmeans.io.labeled import Coordinates, Variable
+from daskmeans.io.coordinates import Coordinates, get_referenced_names
 from daskmeans.io.read_errors import translate_errors
 from daskmeans.io.source import Metadata
 
@@ -33,9 +33,14 @@ class BackendArray(StoredArray):
             return self.variable[selection].to_numpy()
 
 
+def is_loaded(data: Any) -> bool:
+    """Whether a DataArray holds its values in memory. xarray has no public test that does not load them."""
+    return data.variable._in_memory
+
+
 def open_data_array(data: Any) -> StoredArray | GraphArray:
     name = "DataArray" if data.name is None else f"DataArray {data.name!r}"
-    metadata = Metadata(format="xarray", coordinates=_get_coordinates(data))
+    metadata = Metadata(format="xarray", coordinates=Coordinates.from_data_array(data), units=get_units(data.attrs))
     if data.chunks is not None:
         array = data.data
         if decoder := build_decoder(name, data.dtype, data.attrs, is_nan_missing=True):
@@ -43,7 +48,7 @@ def open_data_array(data: Any) -> StoredArray | GraphArray:
             array = array.map_blocks(decoder.decode_values, meta=meta, token="decode")
         return open_graph_array(array, name, metadata)
     stored: StoredArray
-    if data.variable._in_memory:
+    if is_loaded(data):
         stored = open_memory_array(data.to_numpy(), name, is_numeric=False)
         stored.chunks = (1,) * data.ndim
     else:
@@ -80,19 +85,8 @@ def open_dataset(dataset: Any, columns: Columns, exclude: Collection[str], has_f
         )
     graphs: list[Any] = [open_data_array(data.chunk()) for data in variables.values()]
     stacked: Any = np.stack([graph.array for graph in graphs], axis=-1)
-    return GraphArray("Dataset", stacked, describe_stack(graphs[0].metadata, tuple(variables)))
-
-
-def _get_coordinates(data: Any) -> Coordinates:
-    from xarray.conventions import encode_cf_variable
-
-    variables = {}
-    for name, coordinate in data.coords.items():
-        # A MultiIndex has no stored form; its levels are coordinates of their own.
-        if name not in data.indexes or data.indexes[name].nlevels == 1 or name not in data.dims:
-            encoded = encode_cf_variable(coordinate.variable.to_base_variable(), name=name)
-            attributes = {key: value for key, value in encoded.attrs.items() if key != "bounds"}
-            variables[str(name)] = Variable(tuple(map(str, encoded.dims)), encoded.to_numpy(), attributes)
-    grid_mapping = data.attrs.get("grid_mapping") or data.encoding.get("grid_mapping")
-    has_mapping = grid_mapping and variables.keys() >= set(get_referenced_names(grid_mapping))
-    return Coordinates(tuple(map(str, data.dims)), variables, grid_mapping if has_mapping else None)
+    return GraphArray(
+        "Dataset",
+        stacked,
+        describe_stack({name: graph.metadata for name, graph in zip(variables, graphs, strict=True)}),
+    )
