@@ -17,7 +17,7 @@ INIT_METHODS = ("k-means||", "k-means++", "random", "random-partition")
 SCORED_METRICS = tuple(
     name for name, metric in METRICS.items() if metric.is_geometric
 )  # The BIC and the other scores need distances.
-MAX_CENTER_VALUES = 2**27  # n_clusters * n_features: 1 GiB of float64
+MAX_CENTER_VALUES = 2**30  # n_clusters * n_features: 8 GiB of float64. The memory plan usually binds first.
 
 # Tuples of concrete types: ``partial_fit`` checks on every call, and abstract types and unions cost microseconds.
 _INTEGER_TYPES = int, np.integer

@@ -6,14 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from daskmeans.algorithms.checkpoint import NO_CHECKPOINT
-from daskmeans.algorithms.fitting import standardize_points
 from daskmeans.algorithms.seeds import derive_seed
 from daskmeans.algorithms.selection.evaluation import score_clusterings
 from daskmeans.algorithms.selection.sweep import run_sweep
-from daskmeans.assignment.metrics import METRICS
 from daskmeans.estimators import parameters
 from daskmeans.estimators.base import check_cluster_sizes
+from daskmeans.estimators.job import FitJob
 from daskmeans.estimators.kmeans import KMeans
 
 # Each criterion with the direction in which it is better.
@@ -172,22 +170,21 @@ def select_n_clusters(
         standardize=standardize,
         verbose=verbose,
     )
-    model._check_parameters()
-    source, seed = model._open_source(X), parameters.resolve_seed(random_state)
+    job = FitJob(model, X, sample_weight)
+    source = job.source
     parameters.check_cluster_count(counts[-1], source, "max(candidates)")
     parameters.check_center_values(sum(counts), source, "sum(candidates)")
     # A pass holds the centers and the sums of all candidates, so the memory plan counts them all.
-    with model._open_points(source, sample_weight, METRICS[metric](), sum(counts)) as points:
-        if standardize:
-            standardize_points(points, NO_CHECKPOINT)
-        clusterings = run_sweep(points, counts, float(tol), seed)
+    with job.open_points(sum(counts)) as points:
+        clusterings = run_sweep(points, counts, float(tol), job.seed)
         parameters.check_total_weight(clusterings[0].statistics)
-        scores = score_clusterings(points, clusterings, sample_size, derive_seed(seed, "silhouette"))
+        scores = score_clusterings(points, clusterings, sample_size, derive_seed(job.seed, "silhouette"))
         if (n_clusters := _find_optimum(np.array(counts), scores[criterion], criterion)) is None:
             raise ValueError(
                 f"criterion={criterion!r} is undefined for all candidates from {counts[0]} to {counts[-1]}. It needs "
                 f"more rows than clusters{' and at least 2 distinct clusters' * (criterion != 'bic')}."
             )
         check_cluster_sizes(clustering := clusterings[counts.index(n_clusters)])
-        model.set_params(n_clusters=n_clusters)._store_clustering(source, points, clustering)
+        model.set_params(n_clusters=n_clusters)
+        job.store_clustering(points, clustering)
     return ClusterCountSelection(np.array(counts), **scores, criterion=criterion, n_clusters=n_clusters, model=model)

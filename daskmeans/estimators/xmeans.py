@@ -5,13 +5,11 @@ from typing import Any, Self
 
 from sklearn.exceptions import ConvergenceWarning
 
-from daskmeans.algorithms.checkpoint import NO_CHECKPOINT
-from daskmeans.algorithms.fitting import standardize_points
 from daskmeans.algorithms.selection.scores import compute_bic
 from daskmeans.algorithms.selection.xmeans import run_xmeans
-from daskmeans.assignment.metrics import METRICS
 from daskmeans.estimators import parameters
 from daskmeans.estimators.base import CenterModel, check_cluster_sizes
+from daskmeans.estimators.job import FitJob
 
 
 class XMeans(CenterModel):
@@ -78,19 +76,16 @@ class XMeans(CenterModel):
 
         The parameters are those of ``KMeans.fit``. The BIC takes the sum of `sample_weight` as the row count.
         """
-        self._check_parameters()
-        source = self._open_source(X)
+        job = FitJob(self, X, sample_weight)
+        source = job.source
         min_clusters, max_clusters = int(self.min_clusters), min(int(self.max_clusters), source.row_count)
         parameters.check_cluster_count(min_clusters, source, "min_clusters")
         parameters.check_cluster_count(max_clusters, source, "max_clusters")
-        seed = parameters.resolve_seed(self.random_state)
-        with self._open_points(source, sample_weight, METRICS[self.metric](), max_clusters) as points:
-            if self.standardize:
-                standardize_points(points, NO_CHECKPOINT)
-            clustering = run_xmeans(points, min_clusters, max_clusters, int(self.max_iter), float(self.tol), seed)
+        with job.open_points(max_clusters) as points:
+            clustering = run_xmeans(points, min_clusters, max_clusters, int(self.max_iter), float(self.tol), job.seed)
             check_cluster_sizes(clustering)
             parameters.check_total_weight(clustering.statistics)
-            self._store_clustering(source, points, clustering)
+            job.store_clustering(points, clustering)
         self.n_clusters_, self.bic_ = len(clustering.centers), compute_bic(clustering)
         self.reached_max_clusters_ = self.n_clusters_ == int(self.max_clusters)
         if self.reached_max_clusters_ and self.min_clusters < self.max_clusters:
@@ -98,7 +93,8 @@ class XMeans(CenterModel):
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return self
 
-    def _check_parameters(self) -> None:
+    def check_parameters(self) -> None:
+        """Raise ``ValueError`` if a parameter is invalid for any input."""
         min_clusters = parameters.check_integer("min_clusters", self.min_clusters, 1)
         parameters.check_integer("max_clusters", self.max_clusters, min_clusters)
         parameters.check_choice("metric", self.metric, parameters.SCORED_METRICS)
