@@ -25,8 +25,9 @@ class Format:
     extra
         The daskmeans extra that installs the reader's libraries.
     reader
-        ``"module:function"`` in ``daskmeans.io.readers``. The function takes a ``Location``, `columns` and `exclude`,
-        and returns a ``StoredArray``. If `is_container`, it takes a URL and is a context manager of a ``Container``.
+        ``"module:function"`` in ``daskmeans.io.readers``. The function takes a ``Location`` and returns a
+        ``StoredArray``. If `is_container`, it takes a URL and is a context manager of a ``Container``.
+        If `is_table`, it is in ``daskmeans.io.tables``, takes a URL and returns a ``Table``.
     writer
         A module of ``daskmeans.io.writers`` with ``check_output`` and ``write_output``, or None.
     is_container
@@ -41,10 +42,11 @@ class Format:
     reader: str
     writer: str | None = None
     is_container: bool = False
+    is_table: bool = False
 
     def load_reader(self) -> Callable[..., Any]:
         with require_extra(self.extra):
-            return resolve_name(f"daskmeans.io.readers.{self.reader}")
+            return resolve_name(f"daskmeans.io.{'tables' if self.is_table else 'readers'}.{self.reader}")
 
     def load_writer(self) -> ModuleType:
         with require_extra(self.extra):
@@ -78,16 +80,28 @@ _ROWS = (
         suffixes=(".parquet", ".pq"),
         signatures=(b"PAR1",),
         extra="tables",
-        reader="table_files:open_parquet_file",
+        reader="parquet:open_parquet",
         writer="parquet",
+        is_table=True,
     ),
+    Format(
+        name="arrow",
+        suffixes=(".arrow", ".arrows", ".feather", ".ipc"),
+        signatures=(b"ARROW1",),
+        extra="tables",
+        reader="ipc:open_ipc",
+        is_table=True,
+    ),
+    # A directory that holds _delta_log. Its reader lists Parquet files.
+    Format(name="delta", suffixes=(), extra="delta", reader="delta:list_delta_files", is_table=True),
     Format(
         name="csv",
         suffixes=(".csv", ".tsv"),
         read_only_suffixes=(".csv.gz", ".tsv.gz"),
         extra="tables",
-        reader="table_files:open_csv_file",
+        reader="csv:open_csv",
         writer="csv",
+        is_table=True,
     ),
 )
 FORMATS = {row.name: row for row in _ROWS}

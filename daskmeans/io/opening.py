@@ -9,8 +9,9 @@ from daskmeans.io.arrays.alignment import Opened, align_features, broadcast_grap
 from daskmeans.io.arrays.array_source import ArraySource, build_array_source
 from daskmeans.io.arrays.axes import FeatureAxis, check_dtype, check_not_empty, find_feature_axes
 from daskmeans.io.arrays.dask_graph import GraphArray, build_graph_source
-from daskmeans.io.arrays.stored import Columns, broadcast_array, expand_axes, format_names
+from daskmeans.io.arrays.stored import Columns, broadcast_array, expand_axes
 from daskmeans.io.coordinates import Coordinates
+from daskmeans.io.features import FeatureNames, format_names, match_features
 from daskmeans.io.readers.dispatch import open_companion, open_input
 from daskmeans.io.redaction import redact_errors
 from daskmeans.io.source import GraphSource, Source
@@ -64,6 +65,7 @@ def open_source(
     feature_axis: FeatureAxis = None,
     columns: Columns = None,
     exclude: Collection[str] = (),
+    feature_names: FeatureNames = None,
     feature_coordinates: Coordinates | None = None,
     allow_empty: bool = False,
 ) -> Source:
@@ -71,17 +73,19 @@ def open_source(
 
     Parameters
     ----------
-    feature_coordinates
+    feature_names, feature_coordinates
         Those of a fitted model. The source's features are selected and ordered to match them.
     allow_empty
         Whether to accept a source without rows.
     """
     if isinstance(X, Source):
         return X
-    opened = open_input(X, columns, exclude, feature_axis)
+    feature_names = None if feature_names is None else tuple(feature_names)
+    opened = open_input(X, columns, exclude, feature_axis, feature_names)
     axes = find_feature_axes(opened, feature_axis)
     if len(axes) == 1:
         opened = _select_columns(opened, columns, exclude, axes[0])
+        opened = _match_feature_names(opened, feature_names, axes[0])
     elif columns is not None and opened.metadata.feature_names is None:
         raise ValueError(f"columns selects along one feature axis; got columns={columns!r} and {feature_axis=}.")
     if feature_coordinates is not None:
@@ -140,7 +144,7 @@ def open_column(X: Any, name: str, source: Source, *, is_verbatim: bool = False)
     """
     from daskmeans.io.arrays.lazy import wrap_stored_array
 
-    opened = open_companion(X, source.array if isinstance(source, ArraySource) else None, name, is_verbatim)
+    opened = open_companion(X, source.table, name, is_verbatim)
     opened, axes = _match_rows(opened, name, source)
     if isinstance(opened, GraphArray):
         return broadcast_graph(opened.array, axes, source.row_chunks)
@@ -151,7 +155,14 @@ def _match_rows(opened: Opened, label: str, source: Source) -> tuple[Opened, tup
     return match_axes(opened, label, source.row_shape, source.coordinates, source.name)
 
 
+def _match_feature_names(opened: Opened, feature_names: FeatureNames, axis: int) -> Opened:
+    if feature_names is None:
+        return opened
+    indices = match_features(opened.name, opened.metadata.get_axis_names(axis, len(opened.shape)), feature_names)
+    return opened if indices is None else opened.take(np.array(indices), axis)
+
+
 def _select_columns(opened: Opened, columns: Columns, exclude: Collection[str], axis: int) -> Opened:
-    if columns is None and not exclude:
+    if (columns is None and not exclude) or opened.metadata.table is not None:
         return opened
     return opened.select_columns(columns, exclude, axis)

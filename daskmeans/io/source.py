@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from daskmeans.io.features import get_vector_column
 from daskmeans.io.labeled import Coordinates
 from daskmeans.io.redaction import redact_urls
 from daskmeans.rows import Rows
@@ -137,6 +138,11 @@ class Source(Metadata, ABC):
         self.feature_shape = self.feature_shape or (self.feature_count,)
         self.name, self.notes = redact_urls(self.name), tuple(map(redact_urls, self.notes))
         self.files = tuple((redact_urls(url), length) for url, length in self.files)
+
+    @property
+    def vector_column(self) -> str | None:
+        """The name of the table column whose vectors are the rows, if there is one."""
+        return get_vector_column(self.feature_names)
 
     @property
     def row_shape(self) -> tuple[int, ...]:

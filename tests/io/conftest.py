@@ -43,6 +43,6 @@ def s3_bucket(s3_filesystem):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Plan blocks of 1 KiB, so that small inputs span several."""
-    for name in ("arrays.chunking", "arrays.dask_graph", "arrays.sparse", "readers.csv", "readers.hdf5"):
+    for name in ("arrays.chunking", "arrays.dask_graph", "arrays.sparse", "tables.csv", "readers.hdf5"):
         monkeypatch.setattr(f"daskmeans.io.{name}.BLOCK_BYTES", 1024)
     monkeypatch.setattr("daskmeans.io.readers.zarr_store.BLOCK_BYTES", 1024)

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from daskmeans.io.arrays.dask_graph import GraphArray
-from daskmeans.io.arrays.stored import StoredArray, expand_axes, format_names
+from daskmeans.io.arrays.stored import StoredArray, expand_axes
 from daskmeans.io.coordinates import Coordinates
+from daskmeans.io.features import format_names
 
 if TYPE_CHECKING:
     import dask.array as da

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from daskmeans.io.arrays.stored import format_names
+from daskmeans.io.features import format_names
 from daskmeans.io.redaction import redact_urls
 from daskmeans.io.source import Metadata
 

@@ -1,13 +1,13 @@
 """Arrays composed of several others: the files of a glob, or variables stacked as features."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from daskmeans.io.arrays.chunking import intersect_chunks, plan_blocks
-from daskmeans.io.arrays.stored import Columns, Selection, StoredArray, replace_item
+from daskmeans.io.arrays.stored import Selection, StoredArray, replace_item
 from daskmeans.io.source import Metadata
 
 
@@ -27,11 +27,6 @@ class ConcatenatedArray(StoredArray):
 
             return vstack(pieces, format="csr", dtype=self.dtype)
         return _concatenate(pieces, self.axis).astype(self.dtype, copy=False)
-
-    def select_columns(self, columns: Columns, exclude: Collection[str], axis: int) -> StoredArray:
-        if self.metadata.format not in ("CSV", "Parquet"):
-            return super().select_columns(columns, exclude, axis)
-        return concatenate_arrays(self.name, [part.select_columns(columns, exclude, axis) for part in self.parts])
 
     def take(self, indices: np.ndarray, axis: int) -> StoredArray:
         if axis == self.axis:

@@ -23,12 +23,11 @@ _MIN_BLOCK_ROWS = 2048
 
 @dataclass(eq=False)
 class GraphArray:
-    """A Dask array with known chunk sizes, and its metadata. `has_selected_columns` makes its columns final."""
+    """A Dask array with known chunk sizes, and its metadata."""
 
     name: str
     array: da.Array
     metadata: Metadata = field(default_factory=Metadata)
-    has_selected_columns: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -43,8 +42,6 @@ class GraphArray:
         return self.array.chunks
 
     def select_columns(self, columns: Columns, exclude: Collection[str], axis: int) -> GraphArray:
-        if self.has_selected_columns:
-            return self
         names = self.metadata.get_axis_names(axis, self.array.ndim)
         indices = find_column_indices(self.name, names, self.shape[axis], columns, exclude)
         return self if indices is None else self.take(indices, axis)

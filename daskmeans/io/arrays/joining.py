@@ -11,8 +11,9 @@ import numpy as np
 
 from daskmeans.io.arrays.alignment import align_array, find_coordinate_indices, has_same_values
 from daskmeans.io.arrays.combined import concatenate_arrays
-from daskmeans.io.arrays.stored import StoredArray, broadcast_array, format_names, remove_item
+from daskmeans.io.arrays.stored import StoredArray, broadcast_array, remove_item
 from daskmeans.io.coordinates import Coordinates, get_referenced_names
+from daskmeans.io.features import format_names
 from daskmeans.io.location import split_query
 
 # As `feature_axis`, these names make each file one step of a new axis, if the files have no such dimension.

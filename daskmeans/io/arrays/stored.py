@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from daskmeans.io.features import format_names
 from daskmeans.io.source import Metadata
 
 type Selection = tuple[slice, ...]
@@ -154,11 +155,6 @@ def find_column_indices(
             raise ValueError(f"{source_name} has no column {column!r}. {available}.")
     indices = [index for index in indices if not names or names[index] not in exclude]
     return None if indices == list(range(count)) else np.array(indices, np.intp)
-
-
-def format_names(names: Sequence[str], limit: int = 20) -> str:
-    remainder = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(map(repr, names[:limit])) + remainder
 
 
 def format_selection(selection: Selection) -> str:

@@ -9,25 +9,33 @@ import numpy as np
 
 from daskmeans.io.arrays.alignment import Opened
 from daskmeans.io.arrays.axes import FeatureAxis
-from daskmeans.io.arrays.combined import ConcatenatedArray, concatenate_arrays
 from daskmeans.io.arrays.dask_graph import open_graph_array
-from daskmeans.io.arrays.stored import Columns, StoredArray, open_memory_array
-from daskmeans.io.readers.tables import TableArray, open_table_column
+from daskmeans.io.arrays.stored import Columns, open_memory_array
+from daskmeans.io.features import FeatureNames
+from daskmeans.io.tables.opening import is_frame, open_frame, open_table_column, reselect_features
 
 
-def open_input(data: Any, columns: Columns, exclude: Collection[str], feature_axis: FeatureAxis = None) -> Opened:
-    """Open any supported input. `columns` and `exclude` apply here to tables and to variables of a group."""
+def open_input(
+    data: Any,
+    columns: Columns,
+    exclude: Collection[str],
+    feature_axis: FeatureAxis = None,
+    feature_names: FeatureNames = None,
+) -> Opened:
+    """Open any supported input. `columns`, `exclude` and `feature_names` apply here to tables and to groups."""
     name = type(data).__name__
     if isinstance(columns, str) or isinstance(exclude, str):
         raise TypeError(f"columns and exclude must be lists of names; got columns={columns!r}, exclude={exclude!r}.")
     if isinstance(data, np.ndarray):
         return open_memory_array(data, name)
-    if isinstance(data, str | os.PathLike):
+    if _is_path(data):
         from daskmeans.io.readers.files import open_path
 
-        return open_path(data, columns, exclude, feature_axis)
+        return open_path(data, columns, exclude, feature_axis, feature_names)
     if _is_instance(data, "dask.array", "Array"):
         stored = data.get_stored() if _is_instance(data, "daskmeans.io.arrays.lazy", "OpenedArray") else None
+        if stored is not None and stored.metadata.table is not None:
+            return reselect_features(stored, columns, exclude, feature_names)
         return stored or open_graph_array(data, "Dask array")
     if _is_instance(data, "scipy.sparse", "sparray", "spmatrix") or _is_instance(data, "sparse", "SparseArray"):
         from daskmeans.io.arrays.sparse import open_memory_sparse
@@ -36,15 +44,15 @@ def open_input(data: Any, columns: Columns, exclude: Collection[str], feature_ax
     if container := _get_container(data):
         from daskmeans.io.readers.hierarchy import open_member
 
-        return open_member(container, (data.name or "").strip("/"), columns, exclude)
-    if _is_instance(data, "pandas", "DataFrame", "Series") or _is_instance(
-        data, "dask.dataframe", "DataFrame", "Series"
-    ):
-        return _open_frame(data, columns, exclude)
+        return open_member(
+            container, (data.name or "").strip("/"), feature_names if columns is None else columns, exclude
+        )
     if _is_instance(data, "xarray", "DataArray", "Dataset"):
         from daskmeans.io.readers.xarray_objects import open_data_array, open_dataset
 
         is_dataset = _is_instance(data, "xarray", "Dataset")
+        if is_dataset and columns is None and feature_names is not None and set(feature_names) <= set(data.data_vars):
+            columns = feature_names
         return open_dataset(data, columns, exclude, feature_axis is not None) if is_dataset else open_data_array(data)
     if _is_instance(data, "anndata", "AnnData"):
         if data.X is None:
@@ -54,19 +62,18 @@ def open_input(data: Any, columns: Columns, exclude: Collection[str], feature_ax
         return opened
     if _is_instance(data, "anndata.abc", "CSRDataset", "CSCDataset"):
         return open_input(data.group, None, ())
+    if is_frame(data):
+        return open_frame(data, columns, exclude, feature_names)
     if isinstance(data, list | tuple | range | int | float | np.generic) or hasattr(data, "__array__"):
         return open_memory_array(data, name)
     raise TypeError(f"Expected an array, a sparse matrix, a DataFrame or a path; got {name}.")
 
 
-def open_companion(data: Any, opened: StoredArray | None, name: str, is_verbatim: bool) -> Opened:
-    """Open the column or dataset `name` that accompanies `data`, whose features `opened` reads."""
-    if isinstance(opened, TableArray):
-        return open_table_column(opened.table.keep_verbatim(name) if is_verbatim else opened.table, name)
-    if isinstance(opened, ConcatenatedArray) and isinstance(opened.parts[0], TableArray):
-        parts: list[Any] = [open_companion(data, part, name, is_verbatim) for part in opened.parts]
-        return concatenate_arrays(f"{opened.name}/{name}", parts)
-    if isinstance(data, str | os.PathLike):
+def open_companion(data: Any, table: Any, name: str, is_verbatim: bool) -> Opened:
+    """Open the column or dataset `name` that accompanies `data`, whose `table` is None unless it is one."""
+    if table is not None:
+        return open_table_column(table, name, is_verbatim)
+    if _is_path(data):
         from daskmeans.io.readers.files import open_path_sibling
 
         return open_path_sibling(data, name)
@@ -74,12 +81,8 @@ def open_companion(data: Any, opened: StoredArray | None, name: str, is_verbatim
         from daskmeans.io.readers.hierarchy import open_sibling
 
         return open_sibling(container, data.name.strip("/"), name)
-    if _is_instance(data, "dask.dataframe", "DataFrame"):
-        from daskmeans.io.readers.frames import open_dask_frame_column
-
-        return open_dask_frame_column(data, name)
     if _is_instance(data, "anndata", "AnnData") and name in data.obs:
-        return _open_frame(data.obs[name], None, ())
+        return open_frame(data.obs[name], None, ())
     if _is_instance(data, "xarray", "DataArray", "Dataset") and (
         name in data.coords or name in getattr(data, "data_vars", ())
     ):
@@ -107,13 +110,7 @@ def _get_container(data: Any) -> Any:
     return None
 
 
-def _open_frame(data: Any, columns: Columns, exclude: Collection[str]) -> Opened:
-    from daskmeans.io.readers import frames
-
-    if _is_instance(data, "pandas", "Series"):
-        return open_memory_array(frames.convert_series(data), "Series", is_numeric=False)
-    if _is_instance(data, "pandas", "DataFrame"):
-        return frames.open_frame(data, columns, exclude)
-    if data.ndim == 1:
-        return frames.open_dask_frame_column(data.to_frame("Series"), "Series")
-    return frames.open_dask_frame(data, columns, exclude)
+def _is_path(data: Any) -> bool:
+    """Whether `data` is a source string, or a list of them."""
+    paths = data if isinstance(data, list | tuple) and data else [data]
+    return all(isinstance(path, str | os.PathLike) for path in paths)

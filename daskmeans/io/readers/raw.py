@@ -1,12 +1,11 @@
 """Uncompressed arrays at a byte offset of a file: NPY, contiguous HDF5 and uncompressed Zarr chunks."""
 
 import math
-from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
-from daskmeans.io.arrays.stored import Columns, Selection, StoredArray, format_selection, get_selection_shape
+from daskmeans.io.arrays.stored import Selection, StoredArray, format_selection, get_selection_shape
 from daskmeans.io.location import Location, get_filesystem, is_local, open_file
 from daskmeans.io.read_errors import translate_errors
 from daskmeans.io.source import Metadata
@@ -57,7 +56,7 @@ class RawArray(StoredArray):
         return out.T if self.is_fortran_order else out
 
 
-def open_npy(location: Location, columns: Columns, exclude: Collection[str]) -> RawArray:
+def open_npy(location: Location) -> RawArray:
     url = location.url
     if location.name:
         raise ValueError(f"{url} has no array {location.name!r}: an NPY file holds one unnamed array.")

@@ -13,11 +13,11 @@ from daskmeans.io.arrays.stored import (
     Columns,
     Selection,
     StoredArray,
-    format_names,
     format_selection,
     open_memory_array,
 )
 from daskmeans.io.coordinates import Coordinates, get_referenced_names
+from daskmeans.io.features import format_names
 from daskmeans.io.read_errors import translate_errors
 from daskmeans.io.source import Metadata
 
