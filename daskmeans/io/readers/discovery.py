@@ -164,7 +164,7 @@ def _is_table_directory(url: str) -> bool:
     names = [posixpath.basename(entry.rstrip("/")) for entry in filesystem.ls(path, detail=False)]
     visible = [name for name in names if not name.startswith(_HIDDEN_PREFIXES)]
     is_part = (get_format(name) == "parquet" or re.fullmatch(r"[^=]+=.*|\d+_\d+", name) for name in visible)
-    return "_delta_log" in names or any(is_part)
+    return "_delta_log" in names or (any(is_part) and set(map(get_format, visible)) <= {"parquet", None})
 
 
 def _is_zarr(directory: str) -> bool:

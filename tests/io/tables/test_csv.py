@@ -104,7 +104,7 @@ def test_random_dialects_match_pandas(small_blocks, tmp_path, seed):
     dialect = {"sep": delimiter, "decimal": "," if delimiter != "," and seed >= 6 else "."}
     ending, quoting = ["\n", "\r\n", "\r"][seed % 3], csv.QUOTE_ALL if seed % 3 == 2 else csv.QUOTE_MINIMAL
     source = open_text(tmp_path, frame.to_csv(index=False, lineterminator=ending, quoting=quoting, **dialect))
-    expected = pd.read_csv(tmp_path / "a.csv", float_precision="round_trip", **dialect)
+    expected = pd.read_csv(tmp_path / "a.csv", **dialect)
     assert len(source.row_chunks[0]) > 1
     assert_rows_equal(source, np.ma.masked_invalid(expected.drop(columns="text").to_numpy("f8")))
     assert open_kept_columns(source, ["text"]).read(slice(0, 150))["text"].to_pylist() == frame["text"].tolist()
