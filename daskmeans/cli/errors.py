@@ -10,6 +10,7 @@ from typing import Any
 import typer
 
 from daskmeans.cli.printing import print_notice
+from daskmeans.io.redaction import redact_errors
 
 
 class Terminated(KeyboardInterrupt):
@@ -34,8 +35,6 @@ def raise_terminated(*_: Any) -> None:
 
 
 def describe_error(error: Exception) -> str:
-    if type(error).__name__ == "KilledWorker":
-        return f"Workers died repeatedly, which usually means that their memory limit is too low. {error}"
     if isinstance(error, ValueError | TypeError | OSError | ImportError | MemoryError) and str(error):
         return str(error)
     return f"{type(error).__name__}: {error} (--traceback shows where it occurred)"
@@ -48,7 +47,7 @@ def report_problems(show_traceback: bool) -> Iterator[None]:
     logger.addHandler(handler)
     previous_handler = signal.signal(signal.SIGTERM, raise_terminated)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), redact_errors():
             warnings.showwarning = lambda message, *_, **__: print_notice(f"warning: {message}")
             yield
     except KeyboardInterrupt as interruption:

@@ -11,6 +11,7 @@ from dask.callbacks import Callback
 from dask.system import CPU_COUNT
 
 from daskmeans.execution.dask_internals import create_thread_pool
+from daskmeans.execution.environment import check_array_implementation
 from daskmeans.execution.graphs import Graph, Receiver, Reporter, select_tasks
 
 if TYPE_CHECKING:
@@ -79,6 +80,7 @@ class LocalExecutor:
 
 def find_executor() -> LocalExecutor | ClusterExecutor:
     """Return the executor for the active client, or for the scheduler that Dask's configuration selects."""
+    check_array_implementation()
     # Looking for a client imports distributed, which takes longer than a small fit.
     is_default = "distributed" not in sys.modules and not dask.config.get("scheduler", None)
     get = None if is_default else dask.base.get_scheduler()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from daskmeans.estimators.base import CenterModel
+from daskmeans.estimators.job import QueryJob
 from daskmeans.estimators.selection import ClusterCountSelection
 from daskmeans.io.archive import PathLike
 from daskmeans.io.atomic import open_atomic
@@ -57,8 +58,9 @@ def write_report(
 
     from daskmeans.reports import sections  # It imports matplotlib.
 
-    source, centers = model._open_query(X), model._get_centers()
-    with model._open_points(source, None, centers.metric, len(centers), is_reused=False) as points:
+    job = QueryJob(model, X)
+    source, centers = job.source, job.centers
+    with job.open_points() as points:
         survey = survey_points(points, centers, seed=0)
     default_names = source.feature_names or [f"x{index}" for index in range(source.feature_count)]
     feature_names = list(map(str, getattr(model, "feature_names_in_", default_names)))

@@ -16,6 +16,8 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from daskmeans import KMeans, XMeans, write_report
 from daskmeans.assignment.centers import Centers
 from daskmeans.assignment.metrics import Euclidean
+from daskmeans.estimators.center_cache import get_centers
+from daskmeans.estimators.job import QueryJob
 from daskmeans.estimators.selection import ClusterCountSelection
 from daskmeans.reports import survey as survey_module
 from daskmeans.reports.geometry import compute_profiles, project_sample
@@ -72,9 +74,9 @@ def create_page(tmp_path):
 
 
 def run_survey(model, X):
-    centers = model._get_centers()
-    with model._open_points(model._open_query(X), None, centers.metric, len(centers), is_reused=False) as points:
-        return survey_module.survey_points(points, centers, 0)
+    job = QueryJob(model, X)
+    with job.open_points() as points:
+        return survey_module.survey_points(points, job.centers, 0)
 
 
 def test_page_describes_the_model(create_page, tmp_path):
@@ -216,7 +218,7 @@ def test_projection_keeps_the_standardized_distances_of_rows_in_a_plane(convert)
 
 def test_profiles_are_standard_scores():
     model = KMeans(3, random_state=0).fit(POINTS)
-    profiles = compute_profiles(RowSet(np.arange(600), POINTS, None), model._get_centers(), model.cluster_sizes_, 3)
+    profiles = compute_profiles(RowSet(np.arange(600), POINTS, None), get_centers(model), model.cluster_sizes_, 3)
     np.testing.assert_allclose(profiles.scores, (model.cluster_centers_ - POINTS.mean(axis=0)) / POINTS.std(axis=0))
 
 

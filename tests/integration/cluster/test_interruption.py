@@ -85,7 +85,7 @@ from daskmeans.io.arrays import chunking
 from tests.support.workload import CHUNK_ROWS, FEATURE_COUNT, PARAMETERS
 
 def reduce_or_die(points, reduction, regions=None, reduce=GraphPoints._reduce):
-    if points.rows_read >= 9 * points.row_count:
+    if points.log.rows_read >= 9 * points.row_count:
         os.kill(os.getpid(), signal.SIGKILL)
     return reduce(points, reduction, regions)
 
