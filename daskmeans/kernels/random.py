@@ -15,7 +15,7 @@ def _mix_bits(bits: np.uint64) -> np.uint64:
 
 
 @inline
-def _draw_uniform(seed: int, index: int) -> float:
+def draw_uniform(seed: int, index: int) -> float:
     bits = _mix_bits(np.uint64(seed) + np.uint64(index + 1) * np.uint64(0x9E3779B97F4A7C15))
     # An odd multiple of 2**-52, built from the bits of a number in [1, 2) so that the loops vectorize.
     return simd.reinterpret(bits >> np.uint64(12) | np.uint64(0x3FF0000000000001), np.float64) - 1.0
@@ -26,7 +26,7 @@ def draw_uniforms(seed: int, indices: np.ndarray) -> np.ndarray:
     """Return one number in (0, 1) for each row index."""
     uniforms = np.empty(len(indices))
     for position in range(len(indices)):
-        uniforms[position] = _draw_uniform(seed, indices[position])
+        uniforms[position] = draw_uniform(seed, indices[position])
     return uniforms
 
 
