@@ -8,7 +8,7 @@ from daskmeans.algorithms.auto.driver import run_auto
 from daskmeans.algorithms.checkpoint import Checkpoint
 from daskmeans.algorithms.hartigan import run_hartigan
 from daskmeans.algorithms.lloyd import Clustering, Observer, run_lloyd
-from daskmeans.algorithms.moments import compute_variances
+from daskmeans.algorithms.moments import compute_scale
 from daskmeans.algorithms.seeding import choose_initial_centers
 from daskmeans.algorithms.seeds import derive_seed
 from daskmeans.assignment.centers import Centers
@@ -29,8 +29,10 @@ class Settings(NamedTuple):
 def standardize_points(points: Points, checkpoint: Checkpoint) -> None:
     """Give `points` the metric in which each feature that is not constant has unit variance."""
     if not (state := checkpoint.restore()):
-        checkpoint.save(**(state := {"variances": compute_variances(points)}))
-    points.metric = type(points.metric)(np.sqrt(np.where(state["variances"] > 0, state["variances"], 1.0)))
+        checkpoint.save(**(state := {"scale": compute_scale(points)}))
+    variances = state.get("variances")  # in checkpoints of format version 1
+    scale = state["scale"] if variances is None else np.sqrt(np.where(variances > 0, variances, 1.0))
+    points.metric = type(points.metric)(scale)
 
 
 def _run_once(

@@ -9,6 +9,7 @@ from daskmeans.algorithms.checkpoint import NO_CHECKPOINT
 from daskmeans.algorithms.fitting import Settings, run_restarts
 from daskmeans.algorithms.lloyd import Clustering, build_clustering, enable_bounds
 from daskmeans.algorithms.minibatch import update_online
+from daskmeans.algorithms.moments import SPARSE_ROUNDING_RATIO, Moments, compute_moments
 from daskmeans.assignment.centers import Centers
 from daskmeans.assignment.statistics import Statistics
 from daskmeans.points.base import Points
@@ -32,6 +33,20 @@ def choose_stream_centers(points: Points, settings: Settings, seed: int) -> Cent
     budget = budget._replace(search_rows=row_count, breathing_passes=pass_count, batch_count=0)
     training = open_training_set(points, settings.n_clusters, row_count, seed, None, NO_CHECKPOINT)
     return search_centers(training, settings.init, settings.n_clusters, budget, seed)[0]
+
+
+def update_scale(points: Points, centers: Centers, weights: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """Return the divisors of `standardize` for `points` together with the earlier rows, whose divisors are `scale`.
+
+    `centers` are the means of the earlier rows, and `weights` their weights, so no other state is needed.
+    """
+    means = centers.values[weights > 0]
+    if not len(means):
+        return scale
+    is_constant = (scale == 1) & (np.ptp(means, axis=0) <= SPARSE_ROUNDING_RATIO * np.abs(means[0]))
+    mean = np.where(is_constant, means[0], np.average(means, axis=0, weights=weights[weights > 0]))
+    earlier = Moments(float(weights.sum()), mean, np.where(is_constant, 0.0, scale))
+    return earlier.merge(compute_moments(points)).compute_scale(points.shape.is_sparse)
 
 
 def update_with_batch(

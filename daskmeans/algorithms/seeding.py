@@ -43,7 +43,7 @@ def seed_scalably(
     """k-means|| (Bahmani et al. 2012): draw candidates in rounds, weight them, and reduce them by k-means++.
 
     Each round draws ``oversampling * n_clusters`` rows in proportion to their cost, fewer where the candidates
-    would be too large. Rounds continue until `n_clusters` candidates are distinct or every cost is zero.
+    would be too large. Rounds continue until `n_clusters` candidates are distinct, or until a round adds none.
     """
     affordable = _MAX_CANDIDATE_BYTES / (8 * points.feature_count * ROUND_COUNT)
     round_size = int(max(min(oversampling * n_clusters, affordable), min(oversampling, 0.3) * n_clusters, 2))
@@ -51,14 +51,17 @@ def seed_scalably(
         candidates, round_index = unpack_row_set(state), int(state["round_index"])
     else:
         candidates, round_index = draw_rows(points, 1, derive_seed(seed, "first")), 0
+    distinct_count = int(state.get("distinct_count", 0)) if state else 0
     while True:
-        checkpoint.save(round_index=round_index, **pack_row_set(candidates))
+        checkpoint.save(round_index=round_index, distinct_count=distinct_count, **pack_row_set(candidates))
         thresholds = np.array([0.0, np.inf])
         request = Request(derive_seed(seed, round_index), np.zeros(len(candidates.indices)), thresholds, round_size)
         argument = points.build_centers(candidates.rows), request
         weights, sample = points.map_reduce(Reduction("seeding", _run_round, _Round.merge, argument))
         candidates = candidates._replace(weights=weights).select(weights > 0)
-        if not len(sample) or (round_index >= ROUND_COUNT and len(candidates.indices) >= n_clusters):
+        # Under the cosine and KL metrics, a copy of a candidate can have a positive cost, and is then drawn again.
+        has_stalled, distinct_count = len(candidates.indices) <= distinct_count, len(candidates.indices)
+        if not len(sample) or (round_index >= ROUND_COUNT and (distinct_count >= n_clusters or has_stalled)):
             return seed_greedily(candidates, points.metric, n_clusters, seed)
         candidates, round_index = candidates.merge(sample.shrink(round_size).get_rows()), round_index + 1
 

@@ -2,27 +2,25 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from daskmeans.algorithms.seeds import derive_seed
-from daskmeans.algorithms.selection.evaluation import score_clusterings
+from daskmeans.algorithms.selection.consensus import (
+    CONSENSUS,
+    CRITERIA,
+    CRITERION_CHOICES,
+    choose_candidate,
+    list_supporting_criteria,
+)
+from daskmeans.algorithms.selection.evaluation import converge_best_candidate, score_clusterings
 from daskmeans.algorithms.selection.sweep import run_sweep
 from daskmeans.estimators import parameters
 from daskmeans.estimators.base import check_cluster_sizes
 from daskmeans.estimators.job import FitJob
 from daskmeans.estimators.kmeans import KMeans
-
-# Each criterion with the direction in which it is better.
-CRITERIA = {"bic": "lower", "calinski_harabasz": "higher", "davies_bouldin": "lower", "silhouette": "higher"}
-
-
-def _find_optimum(candidates: np.ndarray, scores: np.ndarray, criterion: str) -> int | None:
-    """Return the smallest candidate with the best score, or None if no score is defined."""
-    if np.isnan(scores).all():
-        return None
-    return int(candidates[np.nanargmin(scores if CRITERIA[criterion] == "lower" else -scores)])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,7 +44,7 @@ class ClusterCountSelection:
     silhouette : numpy.ndarray
         The mean silhouette coefficient of a sample of the rows, from -1 to 1. Higher is better.
     criterion : str
-        The name of the score that chose `n_clusters`.
+        "consensus", or the name of the score that chose `n_clusters`.
     n_clusters : int
         The recommended number of clusters.
     model : KMeans
@@ -57,6 +55,10 @@ class ClusterCountSelection:
         The best candidate by each criterion that is defined for any.
     boundary_optima : tuple of str
         The criteria whose optimum is the first or the last candidate for which they are defined.
+    supporting_criteria : tuple of str
+        The criteria that rank `n_clusters` among their best three candidates (their best quarter, of under 12).
+    has_consensus : bool
+        Whether more than half of the criteria that are defined for `n_clusters` support it.
     """
 
     candidates: np.ndarray
@@ -75,8 +77,8 @@ class ClusterCountSelection:
 
     @property
     def optima(self) -> dict[str, int]:
-        optima = {name: _find_optimum(self.candidates, getattr(self, name), name) for name in CRITERIA}
-        return {name: optimum for name, optimum in optima.items() if optimum is not None}
+        indices = {name: choose_candidate(self.candidates, self.scores, name) for name in CRITERIA}
+        return {name: int(self.candidates[index]) for name, index in indices.items() if index is not None}
 
     @property
     def boundary_optima(self) -> tuple[str, ...]:
@@ -85,6 +87,21 @@ class ClusterCountSelection:
             for name, optimum in self.optima.items()
             if optimum in self.candidates[~np.isnan(getattr(self, name))][[0, -1]]
         )
+
+    @property
+    def supporting_criteria(self) -> tuple[str, ...]:
+        return list_supporting_criteria(self.scores, self.candidates.tolist().index(self.n_clusters))
+
+    @property
+    def has_consensus(self) -> bool:
+        index = self.candidates.tolist().index(self.n_clusters)
+        return bool(2 * len(self.supporting_criteria) > sum(~np.isnan(self.scores[name][index]) for name in CRITERIA))
+
+    def describe_recommendation(self) -> str:
+        """Return the recommendation and its support as text, which says if the criteria disagree."""
+        support = ", ".join(self.supporting_criteria) or "no criterion"
+        text = f"Recommended by {self.criterion}: n_clusters={self.n_clusters}, supported by {support}."
+        return text if self.has_consensus else f"{text} The criteria disagree, so X has no clear number of clusters."
 
     def __repr__(self) -> str:
         optima, boundary_optima = self.optima, self.boundary_optima
@@ -98,22 +115,31 @@ class ClusterCountSelection:
         for name, optimum in optima.items():
             note = ", at the end of the range" * (name in boundary_optima)
             lines.append(f"* {name} ({CRITERIA[name]} is better): k={optimum}{note}")
-        return "\n".join([*lines, f"Recommended by {self.criterion}: n_clusters={self.n_clusters}"])
+        return "\n".join([*lines, self.describe_recommendation()])
 
 
 def _check_candidates(candidates: Iterable[int]) -> list[int]:
     """Return the distinct candidates in increasing order."""
-    values = list(candidates) if np.iterable(candidates) else []
-    if not values:
+    counts, total = set[int](), 0
+    for index, value in enumerate(candidates if np.iterable(candidates) else []):
+        count = parameters.check_integer(f"candidates[{index}]", value, 1)
+        total += count * (count not in counts)
+        if total > parameters.MAX_CENTER_VALUES:  # Stop here: the iterable may be too long to hold.
+            raise ValueError(
+                f"The first {index + 1} candidates sum to {total}, above the limit of {parameters.MAX_CENTER_VALUES} "
+                "center values. Pass fewer or smaller candidates."
+            )
+        counts.add(count)
+    if not counts:
         raise ValueError(f"candidates must hold numbers of clusters, such as range(2, 31); got {candidates!r}.")
-    return sorted({parameters.check_integer(f"candidates[{index}]", value, 1) for index, value in enumerate(values)})
+    return sorted(counts)
 
 
 def select_n_clusters(
     X: Any,
     candidates: Iterable[int],
     *,
-    criterion: str = "bic",
+    criterion: str = CONSENSUS,
     sample_weight: Any = None,
     silhouette_sample_size: int = 3000,
     metric: str = "euclidean",
@@ -127,15 +153,17 @@ def select_n_clusters(
     """Cluster `X` with each number of clusters in `candidates`, score the results and recommend one.
 
     All candidates share three passes over the rows: one draws the sample on which their centers are fitted, and two
-    score them on all rows. `standardize` adds a pass.
+    score them on all rows. `standardize` adds a pass. If the recommended centers do not meet `tol` on all rows, further
+    passes converge them and score them again.
 
     Parameters
     ----------
     X : array-like, sparse matrix, DataFrame, xarray object, Dask collection or path
     candidates : iterable of int
         The numbers of clusters to compare. For 1, only the inertia and the BIC are defined.
-    criterion : {"bic", "calinski_harabasz", "davies_bouldin", "silhouette"}, default "bic"
-        The score that chooses the recommendation.
+    criterion : {"consensus", "bic", "calinski_harabasz", "davies_bouldin", "silhouette"}, default "consensus"
+        The score that chooses the recommendation. With "consensus", each of the four gives a candidate the
+        reciprocal of its rank as votes; 1 is recommended if it is a candidate and has the lowest BIC.
     sample_weight : array-like or path, optional
         A non-negative weight per row, which counts like that many copies of it in every score.
     silhouette_sample_size : int, default 3000
@@ -144,7 +172,7 @@ def select_n_clusters(
     metric : {"euclidean", "cosine"}, default "euclidean"
         With "cosine", the silhouette uses ``1 - cos``, and the other criteria describe the rows at unit length.
     tol, random_state, feature_axis, nan_policy, standardize, verbose
-        As in `KMeans`. `tol` applies to the sample. With `standardize`, the scores describe the scaled rows.
+        As in `KMeans`. With `standardize`, the scores describe the scaled rows.
 
     Returns
     -------
@@ -158,7 +186,7 @@ def select_n_clusters(
     (5, 5, [100, 100, 100, 100, 100])
     """
     counts = _check_candidates(candidates)
-    parameters.check_choice("criterion", criterion, CRITERIA)
+    parameters.check_choice("criterion", criterion, CRITERION_CHOICES)
     parameters.check_choice("metric", metric, parameters.SCORED_METRICS)
     sample_size = parameters.check_integer("silhouette_sample_size", silhouette_sample_size, 3)
     model = KMeans(
@@ -178,13 +206,17 @@ def select_n_clusters(
     with job.open_points(sum(counts)) as points:
         clusterings = run_sweep(points, counts, float(tol), job.seed)
         parameters.check_total_weight(clusterings[0].statistics)
-        scores = score_clusterings(points, clusterings, sample_size, derive_seed(job.seed, "silhouette"))
-        if (n_clusters := _find_optimum(np.array(counts), scores[criterion], criterion)) is None:
+        score = partial(score_clusterings, points, sample_size=sample_size, seed=derive_seed(job.seed, "silhouette"))
+        scores = score(clusterings)
+        if (
+            best := converge_best_candidate(points, clusterings, scores, score, criterion, model.max_iter, float(tol))
+        ) is None:
             raise ValueError(
                 f"criterion={criterion!r} is undefined for all candidates from {counts[0]} to {counts[-1]}. It needs "
-                f"more rows than clusters{' and at least 2 distinct clusters' * (criterion != 'bic')}."
+                f"more rows than clusters{' and at least 2 distinct clusters' * (criterion not in ('bic', CONSENSUS))}."
             )
-        check_cluster_sizes(clustering := clusterings[counts.index(n_clusters)])
+        check_cluster_sizes(clustering := clusterings[best])
+        n_clusters = counts[best]
         model.set_params(n_clusters=n_clusters)
         job.store_clustering(points, clustering)
     return ClusterCountSelection(np.array(counts), **scores, criterion=criterion, n_clusters=n_clusters, model=model)

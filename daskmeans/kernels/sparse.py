@@ -20,6 +20,10 @@ from daskmeans.kernels.simd import Pointer
 from daskmeans.kernels.tiles import COSINE, KL, round_up
 
 _PREFETCH_DISTANCE = 8
+_CANCELLATION_RATIO = 1e-4  # A difference below this fraction of its operands has lost four digits.
+_ESTIMATE_ERROR = 1e-13  # bounds the rounding of a dot product, relative to the squared norms
+# Squares within a factor of 2**8 share a magnitude class. The last class takes all below 2**-248 of the squared norm.
+_CLASS_BITS, _CLASS_COUNT = 8, 32
 
 
 class SparseRows(NamedTuple):
@@ -91,8 +95,41 @@ def _load_row(rows: SparseRows, row: int, centers: SparseCenters, values: Pointe
     return _Row(columns, values, size, term)
 
 
+@inline
+def _add_square(classes: Pointer, coordinate: float, squared_norm: float, sign: float) -> None:
+    """Add `sign` times the square of `coordinate` to the sum of its magnitude class, and `sign` to its count."""
+    square = coordinate * coordinate
+    exponent_gap = (simd.reinterpret(squared_norm, np.int64) >> 52) - (simd.reinterpret(square, np.int64) >> 52)
+    index = 2 * min(max(exponent_gap // _CLASS_BITS, 0), _CLASS_COUNT - 1)
+    classes[index] += sign * square
+    classes[index + 1] += sign
+
+
 @subroutine
-def _compute_cost(row: _Row, centers: SparseCenters, center: int) -> float:
+def _sum_uncovered_squares(row: _Row, centers: SparseCenters, center: int, class_table: np.ndarray) -> float:
+    """Return the sum of the center's squares in the columns that `row` does not store, without cancellation.
+
+    The row's columns are subtracted within classes of similar magnitude, and a class that they cover is exactly 0.
+    `class_table` caches each center's sums and counts, followed by a flag that they are set. Its last row is scratch.
+    """
+    classes = simd.advance(simd.get_pointer(class_table), center * class_table.shape[1])
+    remainders = simd.advance(simd.get_pointer(class_table), (len(class_table) - 1) * class_table.shape[1])
+    squared_norm, total = centers.biases[center], 0.0
+    if not classes[2 * _CLASS_COUNT]:
+        classes[2 * _CLASS_COUNT] = 1.0
+        for feature in range(len(centers.table)):
+            _add_square(classes, centers.table[feature, center], squared_norm, 1.0)
+    for index in range(2 * _CLASS_COUNT):
+        remainders[index] = classes[index]
+    for index in range(row.size):
+        _add_square(remainders, centers.table[row.columns[index], center], squared_norm, -1.0)
+    for index in range(0, 2 * _CLASS_COUNT, 2):
+        total += max(remainders[index], 0.0) if remainders[index + 1] else 0.0
+    return total
+
+
+@subroutine
+def _compute_cost(row: _Row, centers: SparseCenters, center: int, class_table: np.ndarray) -> float:
     """Return one cost. The squared distance subtracts before squaring wherever the row stores a value."""
     table, stride = simd.advance(simd.get_pointer(centers.table), center), centers.table.shape[1]
     total = covered = 0.0
@@ -102,7 +139,10 @@ def _compute_cost(row: _Row, centers: SparseCenters, center: int) -> float:
         covered += coordinate * coordinate
     if centers.metric == KL:
         return row.term + (centers.biases[center] - total)
-    return total + max(centers.biases[center] - covered, 0.0)
+    cost = total + max(centers.biases[center] - covered, 0.0)
+    if cost < _CANCELLATION_RATIO * centers.biases[center] < math.inf:
+        return total + _sum_uncovered_squares(row, centers, center, class_table)
+    return cost
 
 
 @subroutine
@@ -146,6 +186,7 @@ def assign_sparse_rows(
     The feature sums are those of the weighted rows: residuals would be dense.
     """
     buffer, estimates = np.empty(_get_buffer_size(rows)), np.empty(centers.table.shape[1])
+    class_table = np.zeros((len(centers.biases) + 1, 2 * _CLASS_COUNT + 1))
     invalid_count, width = 0, totals.shape[1] - SCALAR_COLUMN_COUNT
     for index in range(len(labels)):
         row = _load_row(rows, index, centers, simd.get_pointer(buffer))
@@ -155,10 +196,10 @@ def assign_sparse_rows(
             stop = len(centers.biases)
             _estimate_costs(row, centers, simd.get_pointer(estimates))
             for center in range(stop):
-                limit = min(limit, estimates[center] + 1e-13 * (abs(row.term) + centers.biases[center]))
+                limit = min(limit, estimates[center] + _ESTIMATE_ERROR * (abs(row.term) + centers.biases[center]))
         for center in range(first, stop):
-            if child_count or estimates[center] - 1e-13 * (abs(row.term) + centers.biases[center]) <= limit:
-                cost = _compute_cost(row, centers, center)
+            if child_count or estimates[center] - _ESTIMATE_ERROR * (abs(row.term) + centers.biases[center]) <= limit:
+                cost = _compute_cost(row, centers, center, class_table)
                 label, best_cost = (center, cost) if cost < best_cost else (label, best_cost)
         cost = finish_cost(best_cost, centers.metric)
         if not abs(best_cost) + abs(row.term) < math.inf:
@@ -183,13 +224,14 @@ def assign_sparse_rows(
 def compute_all_sparse_costs(rows: SparseRows, centers: SparseCenters, takes_root: bool, output: np.ndarray) -> None:
     """Write the costs, or their square roots, of every row to every center."""
     buffer, estimates = np.empty(_get_buffer_size(rows)), np.empty(centers.table.shape[1])
+    class_table = np.zeros((len(centers.biases) + 1, 2 * _CLASS_COUNT + 1))
     for index in range(len(output)):
         row = _load_row(rows, index, centers, simd.get_pointer(buffer))
         _estimate_costs(row, centers, simd.get_pointer(estimates))
         for center in range(len(centers.biases)):
             cost = estimates[center]
-            if cost < 1e-4 * row.term:  # cancellation has removed four digits
-                cost = _compute_cost(row, centers, center)
+            if cost < _CANCELLATION_RATIO * row.term:
+                cost = _compute_cost(row, centers, center, class_table)
             cost = finish_cost(cost, centers.metric) if abs(row.term) < math.inf else math.nan
             output[index, center] = math.sqrt(cost) if takes_root else cost
     simd.keep_alive(buffer)

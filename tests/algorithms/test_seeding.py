@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+import scipy.sparse as sp
+from sklearn.exceptions import ConvergenceWarning
 
 from daskmeans import KMeans
 from daskmeans.algorithms.priority import Request, draw_priority_sample
@@ -83,3 +85,12 @@ def test_sample_size_holds_when_the_pilot_misleads(scale):
     rows = draw_sample(hold_rows(X, weights), 4, 4000, 0).get_rows()
     assert 500 <= len(rows.indices) <= 8000
     assert rows.weights.sum() == pytest.approx(weights.sum(), rel=0.1)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "kl"])
+@pytest.mark.parametrize("kind", [np.asarray, sp.csr_array])
+def test_scalable_seeding_ends_with_fewer_distinct_rows_than_clusters(metric, kind):
+    X = np.tile(np.random.default_rng(0).uniform(0.1, 1, (5, 7)), (100, 1))
+    with pytest.warns(ConvergenceWarning):
+        model = KMeans(8, algorithm="lloyd", metric=metric, random_state=0).fit(kind(X))
+    assert len(set(model.labels_)) == 5

@@ -5,7 +5,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from sklearn import cluster, metrics
+from sklearn import cluster, datasets, metrics
 from sklearn.preprocessing import normalize, scale
 
 from daskmeans import select_n_clusters
@@ -92,6 +92,42 @@ def test_inertia_is_near_that_of_restarts(data_directory):
     np.testing.assert_array_less(selection.inertia / expected, 1.02)
 
 
+@pytest.mark.parametrize(
+    ("load", "standardize", "expected"),
+    [(datasets.load_iris, False, 2), (datasets.load_wine, True, 3), (datasets.load_breast_cancer, True, 2)],
+)
+def test_consensus_overrules_the_bic_on_real_tables(load, standardize, expected):
+    selection = select_n_clusters(load().data, range(2, 13), standardize=standardize, random_state=0)
+    assert (selection.criterion, selection.n_clusters) == ("consensus", expected)
+    assert selection.optima["bic"] > 6
+    assert "bic" not in selection.supporting_criteria
+
+
+def test_consensus_finds_clusters_of_unequal_size(data_directory):
+    selection = select_n_clusters(np.load(data_directory / "unbalance.npz")["X"], range(2, 15), random_state=0)
+    assert (selection.n_clusters, selection.optima["silhouette"], selection.has_consensus) == (8, 2, True)
+    assert "disagree" not in str(selection)
+
+
+def test_disagreement_is_reported_and_one_criterion_can_decide():
+    rows = np.random.default_rng(0).normal(size=(400, 10))
+    selection = select_n_clusters(rows, range(2, 16), criterion="davies_bouldin", random_state=0)
+    assert selection.n_clusters == selection.optima["davies_bouldin"] != selection.optima["bic"]
+    assert not selection.has_consensus
+    assert "The criteria disagree" in str(select_n_clusters(rows, range(2, 16), random_state=0))
+
+
+def test_recommended_model_converges_on_all_rows_and_is_scored_again():
+    rows = np.random.default_rng(0).normal(size=(60_000, 6))
+    selection = select_n_clusters(rows, [5, 6], tol=1e-5, silhouette_sample_size=100, random_state=0)
+    model, index = selection.model, selection.n_clusters - 5
+    means = np.array([rows[model.labels_ == label].mean(axis=0) for label in range(model.n_clusters)])
+    assert model.n_iter_ > 1
+    assert model.cluster_sizes_ @ np.square(means - model.cluster_centers_).sum(axis=1) <= 1e-5 * model.inertia_
+    assert selection.inertia[index] == model.inertia_
+    assert selection.bic[index] == pytest.approx(compute_bic(rows, model.labels_), rel=1e-9)
+
+
 def test_one_cluster_has_an_inertia_and_a_bic():
     rows = np.random.default_rng(0).normal(size=(500, 2))
     selection = select_n_clusters(rows, range(1, 5), random_state=0)
@@ -124,12 +160,13 @@ def test_memory_does_not_grow_with_rows_times_clusters():
         (X, [], {}, "candidates must hold"),
         (X, 5, {}, "candidates must hold"),
         (X, [2, 0], {}, r"'candidates\[1\]' parameter"),
+        (X, range(2, 10**12), {}, "candidates sum to"),
         (X, [901], {}, r"n_samples=900 should be >= max\(candidates\)=901"),
         (X, [2], {"criterion": "elbow"}, "'criterion' parameter"),
         (X, [2], {"metric": "kl"}, "'metric' parameter"),
         (X, [2], {"sample_weight": 1 / 900}, "sample_weight sums to 1,"),
         (X, [1], {"criterion": "silhouette"}, "undefined for all candidates"),
-        (sp.csr_array((1000, 50_000)), range(1, 101), {}, r"sum\(candidates\)=5050 times 50000 features"),
+        (sp.csr_array((1000, 500_000)), range(1, 101), {}, r"sum\(candidates\)=5050 times 500000 features"),
     ],
 )
 def test_bad_input(rows, candidates, parameters, message):

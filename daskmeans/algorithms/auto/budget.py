@@ -82,9 +82,9 @@ def _choose_sample_rows(shape: RowShape, n_clusters: int, tol: float) -> int:
     return min(_MIN_SAMPLE_ROWS_PER_CENTER * n_clusters, row_count // 2)
 
 
-def plan_budget(shape: RowShape, n_clusters: int, tol: float) -> Budget:
+def plan_budget(shape: RowShape, n_clusters: int, tol: float, sample_rows: int | None = None) -> Budget:
     row_count, row_seconds = shape.row_count, estimate_row_seconds(shape, n_clusters)
-    sample_rows = _choose_sample_rows(shape, n_clusters, tol)
+    sample_rows = sample_rows or _choose_sample_rows(shape, n_clusters, tol)
     pass_seconds = estimate_pass_seconds(shape, row_count, n_clusters)
     batch_rows = max(scale_rows(_MIN_BATCH_ROWS_PER_CENTER, shape) * n_clusters, int(_MIN_BATCH_SECONDS / row_seconds))
     batch_count = 0

@@ -13,7 +13,7 @@ from daskmeans.algorithms.auto.search import refine_centers, search_centers, see
 from daskmeans.algorithms.auto.training import TrainingSet, open_training_set
 from daskmeans.algorithms.checkpoint import NO_CHECKPOINT
 from daskmeans.algorithms.lloyd import Clustering, run_lloyd
-from daskmeans.algorithms.selection.evaluation import evaluate_centers
+from daskmeans.algorithms.selection.evaluation import converge_clustering, evaluate_centers
 from daskmeans.algorithms.selection.growth import add_clusters, find_mean, remove_clusters, run_short_lloyd
 from daskmeans.algorithms.selection.scores import compute_bic, count_cluster_parameters
 from daskmeans.assignment.centers import Centers
@@ -104,8 +104,4 @@ def run_xmeans(
     training = open_training_set(points, max_clusters, budget.sample_rows, seed, None, NO_CHECKPOINT)
     finalists = _search_cluster_count(training, points.row_count, min_clusters, max_clusters, budget, seed)
     clusterings = evaluate_centers(points, [refine_centers(training, each, budget, tol)[0] for each in finalists])
-    best, tol = min(clusterings, key=compute_bic), 0 if budget.is_small else tol
-    if best.gain <= tol * best.inertia or best.is_fixed_point():
-        return best
-    clustering = run_lloyd(points, best.get_updated_centers(), max_iter - 1, tol, has_momentum=True)
-    return clustering._replace(history=best.history + clustering.history)
+    return converge_clustering(points, min(clusterings, key=compute_bic), max_iter, 0 if budget.is_small else tol)
