@@ -9,10 +9,12 @@ import numpy as np
 
 from daskmeans.assignment.metrics import Metric
 from daskmeans.kernels.costs import SCALAR_COLUMN_COUNT
-from daskmeans.rows import Rows
+from daskmeans.kernels.pairwise import select_lowest
+from daskmeans.rows import Rows, slice_rows
 
 NO_VECTOR, NO_MATRIX = np.empty(0), np.empty((0, 0))
 NO_BOUNDS = np.empty(0, np.float32)
+_MAX_COST_VALUES = 2**17  # 1 MiB, which stays in the cache until the lowest are selected
 
 
 class Cache:
@@ -87,6 +89,26 @@ class Assigner(ABC):
     def accumulate(self, rows: Rows, weights: np.ndarray, output: Output) -> int:
         """Compute the costs and the totals for the labels that `output` holds."""
         return self.assign_children(rows, weights, output, 1)
+
+    def find_nearest(self, rows: Rows, labels: np.ndarray, costs: np.ndarray) -> int:
+        """Write each row's nearest centers and their costs to the C-order (row, rank) arrays, with ties by index."""
+        step, nearest_count = max(_MAX_COST_VALUES // len(self), 1), labels.shape[1]
+        for start in range(0, len(labels), step):
+            part = slice_rows(rows, start, start + step)
+            self.compute_costs(part, False, estimates := np.empty((part.shape[0], len(self))))
+            select_lowest(estimates, labels[start : start + step])
+        # Only ``accumulate`` rounds like ``assign``, so its costs decide the order.
+        for rank in range(nearest_count):
+            output = self.allocate_output(labels[:, rank].copy(), with_costs=True, with_totals=False)
+            self.accumulate(rows, NO_VECTOR, output)
+            costs[:, rank] = output.costs
+        order, is_invalid = np.lexsort((labels, costs)), np.isnan(costs).any(axis=1)
+        labels[:], costs[:] = np.take_along_axis(labels, order, 1), np.take_along_axis(costs, order, 1)
+        labels[is_invalid], costs[is_invalid] = -1, np.nan
+        return int(is_invalid.sum())
+
+    def expect_rows(self, row_count: int) -> None:  # noqa: B027
+        """Announce that this call is one of several on `row_count` rows in all, which can justify a longer set-up."""
 
     @abstractmethod
     def compute_costs(self, rows: Rows, takes_root: bool, output: np.ndarray) -> None:

@@ -7,8 +7,11 @@ import numpy as np
 from daskmeans.assignment.base import Assigner, Cache
 from daskmeans.assignment.dense import DenseAssigner, order_centers
 from daskmeans.assignment.metrics import Metric
+from daskmeans.assignment.pruned import LINEAGE_BYTES, MIN_PRUNED_CENTERS, PrunedAssigner
 from daskmeans.assignment.sparse import SparseAssigner
 from daskmeans.rows import Rows, densify
+
+_TOKEN_BYTES = 2 * LINEAGE_BYTES
 
 
 class Centers:
@@ -16,11 +19,12 @@ class Centers:
 
     `order` lists the centers so that neighbors are adjacent. Passes whose centers share an `order` keep distance
     bounds per row, which changes their time and never their result. `token` identifies the centers in every process.
+    Its prefix is the lineage: centers that derive from each other share the plan of their pruned search.
     """
 
     def __init__(self, values: np.ndarray, metric: Metric, order: np.ndarray | None = None, token: bytes = b"") -> None:
         self.values, self.metric, self.order = np.ascontiguousarray(values), metric, order
-        self.token = token or os.urandom(16)
+        self.token = token + os.urandom(_TOKEN_BYTES - len(token))
         self._assigners = Cache()
 
     @classmethod
@@ -38,18 +42,25 @@ class Centers:
         return len(self.values)
 
     def move_to(self, values: np.ndarray) -> Centers:
-        return Centers(values, self.metric, self.order)
+        return Centers(values, self.metric, self.order, self.token[:LINEAGE_BYTES])
+
+    def derive(self, values: np.ndarray) -> Centers:
+        """Return any number of other centers for the same rows, without bounds."""
+        return Centers(values, self.metric, None, self.token[:LINEAGE_BYTES])
 
     def enable_bounds(self) -> Centers:
         """Return these centers with an `order`, for a series of passes over dense rows."""
         if self.order is not None:
             return self
-        return Centers(self.values, self.metric, order_centers(self.values, self.metric))
+        order = order_centers(self.values, self.metric)
+        return Centers(self.values, self.metric, order, self.token[:LINEAGE_BYTES])
 
     def get_scaled_values(self) -> np.ndarray:
         return self.values if self.metric.scale is None else self.values * self.metric.scale
 
     def get_assigner(self, rows: Rows) -> Assigner:
         """Return the assigner for rows of the kind of `rows`."""
-        kind = DenseAssigner if isinstance(rows, np.ndarray) else SparseAssigner
+        kind: type[Assigner] = SparseAssigner
+        if isinstance(rows, np.ndarray):
+            kind = PrunedAssigner if len(self) >= MIN_PRUNED_CENTERS and self.metric.is_geometric else DenseAssigner
         return self._assigners.get(kind, lambda: kind(self.values, self.metric, self.order, self.token))

@@ -86,3 +86,18 @@ def compute_all_costs(
                     else:
                         simd.store(doubles, position, costs)
     simd.keep_alive(buffer)
+
+
+@kernel
+def select_lowest(costs: np.ndarray, indices: np.ndarray) -> None:
+    """Fill each row of `indices` with the columns of the lowest `costs`, in increasing order and with ties by index."""
+    for row in range(len(costs)):
+        values, selected, size = costs[row], indices[row], indices.shape[1]
+        for column in range(len(values)):
+            rank = min(column, size)
+            while rank and values[column] < values[selected[rank - 1]]:
+                rank -= 1
+                if rank + 1 < size:
+                    selected[rank + 1] = selected[rank]
+            if rank < size:
+                selected[rank] = column

@@ -292,9 +292,10 @@ def round_to_int16(vector: Any) -> Any:
 
 @_define
 def reinterpret(value: Any, dtype: Any) -> Any:
-    """Return the bits of a vector or scalar as `dtype`, which has the same size."""
+    """Return the bits of a vector or scalar as `dtype`. A vector's lane count follows from the sizes."""
     target = dtype.instance_type
-    result_type = VectorType(target, value.lanes) if isinstance(value, VectorType) else target
+    is_vector = isinstance(value, VectorType)
+    result_type = VectorType(target, value.lanes * value.dtype.bitwidth // target.bitwidth) if is_vector else target
     return result_type, lambda builder, result, bits, _: builder.bitcast(bits, result)
 
 
@@ -327,6 +328,47 @@ def multiply_add_pairs(first: Any, _second: Any, _total: Any) -> Any:
         return builder.add(builder.add(even, odd), total)
 
     return first, emit
+
+
+@_define
+def multiply_add_bytes(_unsigned: Any, _signed: Any, total: Any) -> Any:
+    """Return the int16 lanes of `total` plus the dot products of pairs of unsigned and signed bytes, modulo 2**16.
+
+    Each pair's dot product must fit in int16. The first two arguments are vectors of any dtype and of `total`'s size.
+    """
+    count = 2 * total.lanes
+
+    def emit(builder: Any, result: Any, left: Any, right: Any, sums: Any) -> Any:
+        left, right = (builder.bitcast(value, ir.VectorType(ir.IntType(8), count)) for value in (left, right))
+        wide = ir.VectorType(_INT32, result.count) if MULTIPLIES_INT16_PAIRS else result
+
+        def multiply(start: int) -> Any:
+            first, second = (_shuffle(builder, value, value, range(start, count, 2)) for value in (left, right))
+            return builder.mul(builder.zext(first, wide), builder.sext(second, wide))
+
+        dots = builder.add(multiply(0), multiply(1))
+        if MULTIPLIES_INT16_PAIRS:  # x86's instruction saturates, so LLVM selects it only for this pattern.
+            dots = _call(builder, "smax", wide, dots, wide([-(2**15)] * wide.count))
+            dots = builder.trunc(_call(builder, "smin", wide, dots, wide([2**15 - 1] * wide.count)), result)
+        return builder.add(dots, sums)
+
+    return total, emit
+
+
+@_define
+def mask_less(first: Any, _second: Any) -> Any:
+    """Return an integer whose bit i is set if ``first < second`` in lane i."""
+
+    def emit(builder: Any, result: Any, left: Any, right: Any) -> Any:
+        mask = (builder.fcmp_ordered if _is_float(first) else builder.icmp_signed)("<", left, right)
+        return builder.zext(builder.bitcast(mask, ir.IntType(first.lanes)), result)
+
+    return types.int64, emit
+
+
+@_define
+def count_trailing_zeros(_bits: Any) -> Any:
+    return types.int64, lambda builder, _, bits: builder.cttz(bits, ir.IntType(1)(1))
 
 
 @_define
@@ -368,7 +410,8 @@ def sum_four(first: Any, *_others: Any) -> Any:
 
     def emit(builder: Any, _: Any, *vectors: Any) -> Any:
         def add(left: Any, right: Any, *orders: Any) -> Any:
-            return builder.fadd(*(_shuffle(builder, left, right, order) for order in orders))
+            parts = (_shuffle(builder, left, right, order) for order in orders)
+            return builder.fadd(*parts) if _is_float(first) else builder.add(*parts)
 
         low, high = (add(*pair, (0, 4, 2, 6), (1, 5, 3, 7)) for pair in (vectors[:2], vectors[2:]))
         return add(low, high, (0, 1, 4, 5), (2, 3, 6, 7))

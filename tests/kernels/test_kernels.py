@@ -16,18 +16,9 @@ from daskmeans.kernels.costs import take_logarithms
 from daskmeans.kernels.random import draw_uniforms
 from daskmeans.kernels.simd import MULTIPLIES_INT16_PAIRS
 from daskmeans.points.local import MemoryPoints
+from tests.support.distributions import DISTRIBUTIONS
 from tests.support.oracles import compute_costs, make_blobs
 
-DISTRIBUTIONS = {
-    "normal": lambda rng, shape: rng.normal(size=shape),
-    "offset": lambda rng, shape: 1e7 + rng.normal(size=shape),
-    "distant groups": lambda rng, shape: 1e6 * rng.integers(2, size=(shape[0], 1)) + rng.normal(size=shape),
-    "heavy tails": lambda rng, shape: rng.standard_cauchy(size=shape) ** 3,
-    "ties": lambda rng, shape: rng.integers(3, size=shape).astype(float),
-    "huge": lambda rng, shape: 1e140 * rng.normal(size=shape),
-    "tiny": lambda rng, shape: 1e-140 * rng.normal(size=shape),
-    "mixed scales": lambda rng, shape: rng.normal(size=shape) * 10.0 ** rng.integers(-40, 40, size=(shape[0], 1)),
-}
 SHAPES = st.tuples(
     st.integers(1, 700),
     st.sampled_from([1, 2, 3, 4, 7, 16, 17, 35, 64, 130]),
