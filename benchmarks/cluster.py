@@ -26,8 +26,7 @@ from daskmeans.assignment.centers import Centers
 from daskmeans.assignment.metrics import Euclidean
 from daskmeans.io.opening import open_source
 from daskmeans.io.source import ReadableSource, Source
-from daskmeans.points.blocks import BlockPlan
-from daskmeans.points.memory_plan import describe_shape
+from daskmeans.points.factory import plan_blocks
 
 N_CLUSTERS = 64
 MIN_LATENCY_SPEEDUP = 12
@@ -45,7 +44,7 @@ def time_call(function: Callable[[], Any]) -> float:
 
 def time_block(source: Source, center_values: np.ndarray) -> float:
     """Return the median time to read and assign one block in this thread."""
-    plan = BlockPlan.from_chunks(source.row_chunks, describe_shape(source), len(center_values), False)
+    plan = plan_blocks(source, len(center_values))
     centers = Centers(center_values, Euclidean())
 
     def process_block(index: int) -> None:

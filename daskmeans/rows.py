@@ -1,5 +1,6 @@
 """Dense and sparse rows, which every layer handles: their shape, selection and conversion."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +45,14 @@ def take_rows(rows: Rows, selection: np.ndarray) -> Rows:
     return rows.take(selection, axis=0) if is_contiguous and selection.dtype != bool else rows[selection]
 
 
+def concatenate_rows(parts: Sequence[Rows]) -> Rows:
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts)
+    from scipy.sparse import vstack
+
+    return vstack(parts, format="csr")
+
+
 class RowSet(NamedTuple):
     """Rows with their global indices and weights."""
 
@@ -66,13 +75,7 @@ def concatenate_row_sets(row_sets: list[RowSet]) -> RowSet:
     if len(row_sets) == 1:
         return row_sets[0]
     indices, rows, weights = zip(*row_sets, strict=True)
-    if isinstance(rows[0], np.ndarray):
-        all_rows = np.concatenate(rows)
-    else:
-        from scipy.sparse import vstack
-
-        all_rows = vstack(rows, format="csr")
-    result = RowSet(np.concatenate(indices), all_rows, np.concatenate(weights))
+    result = RowSet(np.concatenate(indices), concatenate_rows(rows), np.concatenate(weights))
     return result if (result.indices[1:] >= result.indices[:-1]).all() else result.select(np.argsort(result.indices))
 
 

@@ -55,15 +55,16 @@ def run_restarts(
     points: Points, settings: Settings, seed: int, checkpoint: Checkpoint, observe: Observer | None
 ) -> Clustering:
     """Return the clustering of lowest inertia. The first run does not depend on `settings.n_init`."""
-    best, first_run = None, 0
+    best, best_labels, first_run = None, None, 0
     if state := checkpoint.restore():
         best, first_run = Clustering.unpack(state, points), int(state["run_count"])
     for run in range(first_run, settings.n_init):
         clustering = _run_once(points, settings, derive_seed(seed, "run", run), checkpoint.enter("run"), observe)
         # The margin keeps the rounding of sums, which depends on the chunking, from choosing among equal runs.
         if best is None or clustering.inertia < best.inertia * (1 - 1e-11):
-            best = clustering
+            best, best_labels = clustering, points.latest_labels
         if run + 1 < settings.n_init:
             checkpoint.save(run_count=run + 1, **best.pack())
     assert best is not None
+    points.latest_labels = best_labels
     return best

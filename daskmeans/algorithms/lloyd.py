@@ -21,7 +21,7 @@ class Clustering(NamedTuple):
     """Centers, their statistics and their next update.
 
     `history` has the inertia and the next update's gain of every iteration, and `estimates` the inertia after each
-    improvement that a preceding search found.
+    improvement that a preceding search found. `earlier_update_count` counts that search's updates on all rows.
     """
 
     centers: Centers
@@ -29,6 +29,11 @@ class Clustering(NamedTuple):
     update: Update
     history: tuple[tuple[float, float], ...]
     estimates: tuple[float, ...] = ()
+    earlier_update_count: int = 0
+
+    @property
+    def iteration_count(self) -> int:
+        return self.earlier_update_count + len(self.history)
 
     @property
     def inertia(self) -> float:
@@ -61,14 +66,16 @@ class Clustering(NamedTuple):
         """Return plain arrays for a checkpoint."""
         counts = self.statistics.omitted_count, self.statistics.partly_missing_count
         arrays = {"centers": self.centers.values, "totals": self.statistics.totals, "counts": counts}
-        return arrays | {"history": self.history, "estimates": self.estimates}
+        arrays |= {"history": self.history, "estimates": self.estimates}
+        return arrays | {"update_count": self.earlier_update_count}
 
     @classmethod
     def unpack(cls, arrays: dict[str, np.ndarray], points: Points) -> Clustering:
         centers = Centers(arrays["centers"], points.metric)
         statistics = Statistics(arrays["totals"], points.shape.is_sparse, *arrays["counts"].tolist())
         history, estimates = tuple(map(tuple, arrays["history"].tolist())), tuple(arrays["estimates"].tolist())
-        return cls(centers, statistics, statistics.compute_update(centers), history, estimates)
+        update_count = int(arrays.get("update_count", 0))  # Format version 1 has none.
+        return cls(centers, statistics, statistics.compute_update(centers), history, estimates, update_count)
 
 
 type Observer = Callable[[Clustering], bool]

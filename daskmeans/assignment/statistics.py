@@ -65,3 +65,33 @@ class Statistics:
             return Update(means, gains, means)
         values = metric.project(means)
         return Update(values, self.weights * metric.compute_gains(means, centers.values, values), means)
+
+
+class CompactStatistics(NamedTuple):
+    """Statistics for rows that reach few of very many clusters, without a k x d table per segment.
+
+    Each of `pieces` has the indices of some clusters and their statistics. Pieces are only collected until they have
+    as many entries as a table, and then added to `table` in order, so the sums depend on the order of merging alone.
+    """
+
+    n_clusters: int
+    table: Statistics | None
+    pieces: list[tuple[np.ndarray, Statistics]]
+
+    def merge(self, other: CompactStatistics) -> CompactStatistics:
+        table = self.table.merge(other.table) if self.table and other.table else self.table or other.table
+        merged = CompactStatistics(self.n_clusters, table, self.pieces + other.pieces)
+        if sum(len(clusters) for clusters, _ in merged.pieces) < self.n_clusters:
+            return merged
+        return CompactStatistics(self.n_clusters, merged.expand(), [])
+
+    def expand(self) -> Statistics:
+        parts = [part for _, part in self.pieces]
+        if self.table is None:
+            totals = np.zeros((self.n_clusters, parts[0].totals.shape[1]))
+        else:
+            totals, parts = self.table.totals.copy() if parts else self.table.totals, [*parts, self.table]
+        for clusters, part in self.pieces:
+            totals[clusters] += part.totals
+        omitted_count = sum(part.omitted_count for part in parts)
+        return Statistics(totals, parts[0].is_sparse, omitted_count, sum(part.partly_missing_count for part in parts))

@@ -3,7 +3,6 @@
 import logging
 import os
 import zlib
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,15 @@ from daskmeans.algorithms.fitting import Settings
 from daskmeans.estimators.parameters import resolve_seed
 from daskmeans.estimators.storage import encode_parameters
 from daskmeans.io.archive import read_archive, write_archive
+from daskmeans.io.redaction import redact_urls
 from daskmeans.io.source import Source
 from daskmeans.points.base import Points
+from daskmeans.points.scans import Checksums
 from daskmeans.rows import pack_row_set
 
 _REMEDY = "Delete it, or choose another checkpoint path."
+_LAYOUT_KEY = "the block layout of X"
+_CHECKSUMS_ENTRY = "block_checksums"
 
 logger = logging.getLogger("daskmeans")
 
@@ -32,7 +35,7 @@ def _describe_job(estimator: Any, settings: Settings, source: Source, points: Po
     return job | {
         "the shape of X": [*points.plan.row_shape, points.feature_count],
         "the dtype of X": str(source.dtype) + ", sparse" * source.is_sparse,
-        "the block layout of X": f"{points.plan.block_count} blocks with checksum {zlib.crc32(repr(blocks).encode())}",
+        _LAYOUT_KEY: f"{points.plan.block_count} blocks with checksum {zlib.crc32(repr(blocks).encode())}",
     }
 
 
@@ -44,48 +47,80 @@ def _probe_rows(points: Points) -> int:
     return zlib.crc32(b"".join(array.tobytes() for array in pack_row_set(rows).values()))
 
 
-def _read_checkpoint(path: str, job: dict[str, Any]) -> tuple[dict[str, Any], Arrays]:
-    try:
-        header, arrays = read_archive(path, "checkpoint")
-    except ValueError as error:
-        raise ValueError(f"{error} Choose another checkpoint path.") from error
-    saved = header["job"]
-    if changed := [key for key in job if saved.get(key) != job[key]]:
-        # The layout follows from the shape, the dtype and n_clusters, so it is named only if nothing else differs.
-        changed = [key for key in changed if "layout" not in key] or changed
-        differences = "; ".join(f"{key} was {saved.get(key)!r} and is {job[key]!r}" for key in changed)
-        raise ValueError(f"The checkpoint {path} is from another fit: {differences}. {_REMEDY}")
-    return header, arrays
+class _CheckpointFile:
+    """The file at `path`, which also records the checksum of each block that a pass has read.
+
+    Nothing is written while the file has checksums that this process has not yet confirmed.
+    """
+
+    def __init__(self, path: str, job: dict[str, Any], seed: int, points: Points) -> None:
+        self._path, self._points = path, points
+        self._checksums: Checksums = {}
+        self._saved_checksums: Checksums = {}
+        self.header: dict[str, Any] = {"job": job, "seed": seed, "rows_read": points.log.rows_read}
+        self.state: Arrays = {}
+        try:
+            self._read(job)
+        except FileNotFoundError, NotADirectoryError:
+            self._write()  # An unwritable path must fail before the first pass.
+
+    def _read(self, job: dict[str, Any]) -> None:
+        try:
+            self.header, self.state = read_archive(self._path, "checkpoint")
+        except ValueError as error:
+            raise ValueError(f"{error} Choose another checkpoint path.") from error
+        saved, self.header["job"] = self.header["job"], job
+        changed = [key for key in job | saved if saved.get(key) != job.get(key)]
+        if _CHECKSUMS_ENTRY in self.state:
+            self._saved_checksums = dict(self.state.pop(_CHECKSUMS_ENTRY).tolist())
+        elif changed == [_LAYOUT_KEY]:
+            # Format version 1 may have had other blocks. Its centers apply, but not its one checksum of all segments.
+            changed = []
+            self.header.pop("checksum", None)
+        if changed:
+            # The layout follows from the shape, the dtype and n_clusters, so it is named only if nothing else differs.
+            changed = [key for key in changed if key != _LAYOUT_KEY] or changed
+            differences = "; ".join(f"{key} was {saved.get(key)!r} and is {job.get(key)!r}" for key in changed)
+            raise ValueError(f"The checkpoint {redact_urls(self._path)} is from another fit: {differences}. {_REMEDY}")
+        pass_count = self.header["rows_read"] / self._points.row_count
+        logger.info("Resuming from %s after %.2f passes.", redact_urls(self._path), pass_count)
+
+    def _write(self) -> None:
+        if "checksum" not in self.header and self._saved_checksums.keys() <= self._checksums.keys():
+            checksums = np.array(list(self._checksums.items()), np.int64).reshape(-1, 2)
+            write_archive(self._path, "checkpoint", self.header, self.state | {_CHECKSUMS_ENTRY: checksums})
+
+    def save_state(self, state: Arrays) -> None:
+        self.header["rows_read"], self.state = self._points.log.rows_read, dict(state)
+        self._write()
+
+    def compare_checksum(self, saved: int, found: int) -> None:
+        if saved != found:
+            cause = "the values of X or sample_weight differ"
+            raise ValueError(f"The checkpoint {redact_urls(self._path)} is from other data: {cause}. {_REMEDY}")
+
+    def verify_checksums(self, checksums: Checksums) -> None:
+        for start, checksum in checksums.items():
+            self.compare_checksum(self._saved_checksums.get(start, checksum), checksum)
+        self._checksums |= checksums
+        if len(self._checksums) == self._points.plan.block_count:
+            self._points.log.verify_checksums, total = None, sum(self._checksums.values())
+            self.compare_checksum(self.header.pop("checksum", total), total)
+            if len(self._saved_checksums) < len(self._checksums):
+                self._write()
 
 
 def open_checkpoint(estimator: Any, settings: Settings, source: Source, points: Points) -> tuple[Checkpoint, int]:
     """Return the checkpoint and the seed of the fit, which an existing checkpoint file supplies.
 
-    Metadata and a few rows are compared at once. The first pass compares a checksum of all rows and weights, and no
-    state is saved before that.
+    Metadata and a few rows are compared at once, and each block's checksum when a pass first reads it.
     """
     seed = resolve_seed(estimator.random_state)
     if estimator.checkpoint is None:
         return NO_CHECKPOINT, seed
-    path, job = os.fspath(estimator.checkpoint), _describe_job(estimator, settings, source, points)
-    try:
-        header, arrays = _read_checkpoint(path, job)
-        logger.info("Resuming from %s after %.2f passes.", path, header["rows_read"] / points.row_count)
-    except FileNotFoundError, NotADirectoryError:
-        header, arrays = {"job": job, "seed": seed, "rows_read": points.log.rows_read}, {}
-        write_archive(path, "checkpoint", header, arrays)  # An unwritable path must fail before the first pass.
-    points.log.rows_read = header["rows_read"]
-
-    def compare_checksum(name: str, checksum: int) -> None:
-        if header.setdefault(name, checksum) != checksum:
-            raise ValueError(
-                f"The checkpoint {path} is from other data: the values of X or sample_weight differ. {_REMEDY}"
-            )
-
-    def write(state: Arrays) -> None:
-        if points.log.verify_checksum is None:
-            write_archive(path, "checkpoint", header | {"rows_read": points.log.rows_read}, state)
-
-    compare_checksum("probe_checksum", _probe_rows(points))
-    points.log.verify_checksum = partial(compare_checksum, "checksum")
-    return Checkpoint(arrays, write), header["seed"]
+    job = _describe_job(estimator, settings, source, points)
+    file = _CheckpointFile(os.fspath(estimator.checkpoint), job, seed, points)
+    points.log.rows_read, probe_checksum = file.header["rows_read"], _probe_rows(points)
+    file.compare_checksum(file.header.setdefault("probe_checksum", probe_checksum), probe_checksum)
+    points.log.verify_checksums = file.verify_checksums
+    return Checkpoint(dict(file.state), file.save_state), file.header["seed"]

@@ -7,42 +7,66 @@ order of every sum, whichever scheduler runs the pass.
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from daskmeans.assignment.base import NO_VECTOR
 from daskmeans.assignment.validation import check_weights
-from daskmeans.io.source import Region
+from daskmeans.execution.retries import call_with_retries
+from daskmeans.io.source import ReadableSource, Region, flatten_block
 from daskmeans.kernels.exhaustive import is_exhaustive_faster
 from daskmeans.kernels.tiles import EUCLIDEAN
 from daskmeans.points.segment import Origin, Segment
 from daskmeans.rows import Rows, RowShape
 
 _SEGMENT_BYTES = 4 * 2**20  # bounds the temporary arrays of a kernel call
-_MIN_SEGMENT_SECONDS = 2e-4  # several times the overhead of a call on the thread pool
-_SEGMENT_OVERHEAD_SECONDS = 2e-4
+_MIN_SEGMENT_ROW_BYTES = 16  # Narrower rows still have a label, a cost and a weight.
+_SEGMENT_OVERHEAD_SECONDS = 2e-4  # several times the overhead of a call on the thread pool
+_MERGE_VALUE_SECONDS = 3e-9  # to clear and merge one of a segment's k * d sums
+# A segment's rows should take this many times as long as its sums, as far as that leaves this many segments.
+_MERGE_RATIOS_AND_SEGMENT_COUNTS = (40, 8), (6, 2)
+
+
+class _RowCost(NamedTuple):
+    """The seconds that a kernel takes per row, per value, per center, and per pair of a value and a center."""
+
+    row: float
+    value: float
+    center: float
+    pair: float
+
+    def estimate_seconds(self, value_count: float, n_clusters: int) -> float:
+        return self.row + self.value * value_count + n_clusters * (self.center + self.pair * value_count)
+
+
+# Fitted to timings on one AVX2 core.
+_SPARSE_COST = _RowCost(3e-8, 8e-9, 0, 1.5e-10)
+_EXHAUSTIVE_COST = _RowCost(8e-9, 0, 0, 1e-10)
+_FILTER_COST = _RowCost(1.5e-8, 6e-10, 1.3e-10, 1.6e-11)
+_SPARSE_VALUE_BYTES = 8  # a float32 value and its int32 column
+_EXHAUSTIVE_FEATURE_COUNTS = 2, 4  # The kernel takes as long for 1 as for 2, and one vector holds 4.
 
 
 def estimate_row_seconds(shape: RowShape, n_clusters: int) -> float:
     """Return the time to assign one row on a nominal core. It is a unit of work: no clock affects a result."""
     if shape.is_sparse:
-        return 3e-8 + shape.row_bytes / 8 * (8e-9 + 1.5e-10 * n_clusters)
-    if shape.feature_count <= 4 and is_exhaustive_faster(n_clusters, shape.feature_count, EUCLIDEAN):
-        return 8e-9 + 1e-10 * n_clusters * max(shape.feature_count, 2)
-    return 1.5e-8 + 6e-10 * shape.feature_count + n_clusters * (1.3e-10 + 1.6e-11 * shape.feature_count)
+        return _SPARSE_COST.estimate_seconds(shape.row_bytes / _SPARSE_VALUE_BYTES, n_clusters)
+    min_count, max_count = _EXHAUSTIVE_FEATURE_COUNTS
+    if shape.feature_count <= max_count and is_exhaustive_faster(n_clusters, shape.feature_count, EUCLIDEAN):
+        return _EXHAUSTIVE_COST.estimate_seconds(max(shape.feature_count, min_count), n_clusters)
+    return _FILTER_COST.estimate_seconds(shape.feature_count, n_clusters)
 
 
 def choose_segment_rows(shape: RowShape, n_clusters: int) -> int:
     row_seconds = estimate_row_seconds(shape, n_clusters)
     # Few segments idle cores, and many cost overhead, so their number grows as the square root of the work.
-    seconds = max(math.sqrt(shape.row_count * row_seconds * _SEGMENT_OVERHEAD_SECONDS), _MIN_SEGMENT_SECONDS)
-    row_count = min(seconds / row_seconds, _SEGMENT_BYTES / max(shape.row_bytes, 16))
-    # Each segment clears and merges k * d sums. That should cost far less than its rows, but not at the price of cores.
-    merge_rows = 3e-9 * n_clusters * shape.feature_count / row_seconds
-    return math.ceil(
-        max(row_count, min(40 * merge_rows, shape.row_count / 8), min(6 * merge_rows, shape.row_count / 2))
-    )
+    seconds = max(math.sqrt(shape.row_count * row_seconds * _SEGMENT_OVERHEAD_SECONDS), _SEGMENT_OVERHEAD_SECONDS)
+    row_count = min(seconds / row_seconds, _SEGMENT_BYTES / max(shape.row_bytes, _MIN_SEGMENT_ROW_BYTES))
+    merge_rows = _MERGE_VALUE_SECONDS * n_clusters * shape.feature_count / row_seconds
+    floors = (min(ratio * merge_rows, shape.row_count / count) for ratio, count in _MERGE_RATIOS_AND_SEGMENT_COUNTS)
+    return math.ceil(max(row_count, *floors))
 
 
 class Block(list[Segment]):
@@ -66,14 +90,15 @@ class BlockPlan:
     segment_rows: int
     shape: RowShape
     omits_nan: bool
+    is_in_memory: bool  # whether the caller holds the input, so that any of its rows can be taken at no cost
     memo_bytes: float = 0
 
     @classmethod
     def from_chunks(
-        cls, chunks: Iterable[Iterable[int]], shape: RowShape, n_clusters: int, omits_nan: bool, memo_bytes: float = 0
+        cls, chunks: Iterable[Iterable[int]], shape: RowShape, n_clusters: int, omits_nan: bool, is_in_memory: bool
     ) -> BlockPlan:
         offsets = tuple(tuple(accumulate(sizes, initial=0)) for sizes in chunks)
-        return cls(offsets, choose_segment_rows(shape, n_clusters), shape, omits_nan, memo_bytes)
+        return cls(offsets, choose_segment_rows(shape, n_clusters), shape, omits_nan, is_in_memory)
 
     @property
     def row_shape(self) -> tuple[int, ...]:
@@ -99,6 +124,13 @@ class BlockPlan:
 
     def locate_rows(self, indices: np.ndarray) -> dict[int, Region]:
         """Return, for each block that holds any of the rows at `indices`, the smallest region around them."""
+        if len(self.offsets) == 1:
+            ranges = enumerate(pairwise(indices.searchsorted(self.offsets[0]).tolist()))
+            return {
+                index: (slice(int(indices[start]), int(indices[stop - 1]) + 1),)
+                for index, (start, stop) in ranges
+                if stop > start
+            }
         coordinates = np.unravel_index(indices, self.row_shape)
         grid = [
             np.searchsorted(axis, values, "right") - 1 for axis, values in zip(self.offsets, coordinates, strict=True)
@@ -115,6 +147,22 @@ class BlockPlan:
         vector = NO_VECTOR if weights is None else check_weights(weights, origin.get_indices)
         whole = Segment(rows, vector, origin, range(row_count), self.omits_nan, self.memo_bytes)
         return Block(whole, self.segment_rows, row_count * (self.shape.row_bytes + self.memo_bytes) + vector.nbytes)
+
+
+@dataclass(frozen=True, eq=False)
+class BlockLoader:
+    """Builds blocks. `rows` or `weights` is None where a Dask graph supplies them, or there are no weights."""
+
+    plan: BlockPlan
+    rows: ReadableSource | None
+    weights: ReadableSource | None
+
+    def load_region(self, region: Region, rows: Any = None, weights: Any = None) -> Block:
+        """Return the block of `region`. `rows` and `weights` are the computed blocks of Dask arrays."""
+        rows = flatten_block(rows) if self.rows is None else call_with_retries(self.rows.read, region)
+        if self.weights is not None:
+            weights = call_with_retries(self.weights.read, region)
+        return self.plan.build_block(region, rows, weights)
 
 
 def reduce_tree[Result](results: Iterable[Result], merge: Callable[[Result, Result], Result]) -> Result:

@@ -12,9 +12,10 @@ from daskmeans.assignment.metrics import Metric
 from daskmeans.io.source import Region
 from daskmeans.points.base import Points, Reduction
 from daskmeans.points.blocks import Block, BlockPlan, reduce_tree
-from daskmeans.points.loading import BlockLoader
+from daskmeans.points.groups import Regrouping, TaggedRows, join_tagged_rows, sort_into_ranges
 from daskmeans.points.memory_plan import choose_memo_bytes
 from daskmeans.points.pool import map_threads
+from daskmeans.points.scans import compute_checksums
 from daskmeans.points.segment import Segment
 from daskmeans.progress import track_pass
 from daskmeans.rows import Rows, RowShape
@@ -31,8 +32,13 @@ class MemoryPoints(Points):
     def from_rows(cls, rows: Rows, weights: np.ndarray | None, metric: Metric, n_clusters: int) -> MemoryPoints:
         """Return points for rows that are known to be valid, such as a sample."""
         shape = RowShape.from_rows(rows)
-        plan = BlockPlan.from_chunks([[shape.row_count]], shape, n_clusters, True, choose_memo_bytes(shape))
+        plan = BlockPlan.from_chunks([[shape.row_count]], shape, n_clusters, True, True)
+        plan = replace(plan, memo_bytes=choose_memo_bytes(shape))
         return cls(plan, metric, [plan.build_block(plan.get_region(0), rows, weights)])
+
+    @property
+    def is_cached(self) -> bool:
+        return True
 
     def release(self) -> None:
         self.blocks = []
@@ -50,6 +56,23 @@ class MemoryPoints(Points):
         result = reduce_tree(block_results, reduction.merge)
         next(results, None)  # ends the progress report
         return result
+
+    def _process_groups(self, regrouping: Regrouping, receive: Callable[[int, Any, int], None]) -> None:
+        segments, edges = self.list_segments(), range(len(regrouping.group_arguments) + 1)
+        if regrouping.has_checksums:
+            self._verify_checksums(compute_checksums(segments))
+        splits = map_threads(lambda segment: regrouping.split_segment(segment, regrouping.argument), segments)
+        fields = [list(map(np.concatenate, zip(*islice(splits, len(block)), strict=True))) for block in self.blocks]
+        selections = [sort_into_ranges(groups, edges) for groups, _ in fields]
+
+        def load_group(group: int) -> TaggedRows:
+            parts = zip(self.blocks, selections, fields, strict=True)
+            return join_tagged_rows(
+                *(TaggedRows.from_segment(block.whole, selection[group], *field) for block, selection, field in parts)
+            )
+
+        row_counts = np.sum([list(map(len, selection)) for selection in selections], axis=0)
+        regrouping.process_on_threads(load_group, row_counts * self.shape.row_bytes, self.spare_bytes, receive)
 
     def assign(self, centers: Centers) -> tuple[np.ndarray, np.ndarray]:
         """Return the label and the cost of every row."""
@@ -76,16 +99,13 @@ class MemoryPoints(Points):
     def map_rows(
         self, fill: Callable[[Segment, Any, np.ndarray], None], argument: Any, dtype: Any, *width: int
     ) -> np.ndarray:
-        """Return one value, or `width` values, per row. ``fill(segment, argument, output)`` writes a segment's."""
         output = np.empty((self.row_count, *width), dtype)
 
         def fill_segment(segment: Segment) -> None:
-            if len(segment.origin.region) == 1 or len(self.blocks) == 1:
-                start = segment.origin.region[0].start + segment.positions.start
-                fill(segment, argument, output[start : start + len(segment)])
-            else:
-                fill(segment, argument, part := np.empty((len(segment), *width), dtype))
-                output[segment.get_indices()] = part
+            part = output[indices := segment.origin.locate(segment.positions)]
+            fill(segment, argument, part)
+            if not isinstance(indices, slice):
+                output[indices] = part
 
         for _ in map_threads(fill_segment, self.list_segments()):
             pass
@@ -95,42 +115,6 @@ class MemoryPoints(Points):
 def assign_rows(rows: Rows, centers: Centers) -> tuple[np.ndarray, np.ndarray]:
     """Return the label and the cost of each of `rows`, which are known to be valid."""
     return MemoryPoints.from_rows(rows, None, centers.metric, len(centers)).assign(centers)
-
-
-class StreamedPoints(Points):
-    """Blocks that are read on every pass."""
-
-    def __init__(self, loader: BlockLoader, metric: Metric) -> None:
-        super().__init__(loader.plan, metric, is_monitored=True)
-        self.loader = loader
-
-    def release(self) -> None:
-        """Nothing is cached."""
-
-    def _read_blocks(self) -> MemoryPoints:
-        loader = replace(self.loader, plan=replace(self.plan, memo_bytes=choose_memo_bytes(self.shape)))
-        blocks = self._map_blocks(loader.load_region, self._get_regions(), "read", True)
-        return MemoryPoints(loader.plan, self.metric, list(blocks))
-
-    def _reduce[Result](self, reduction: Reduction[Result], regions: dict[int, Region] | None = None) -> Result:
-        results = self._map_blocks(
-            lambda region: reduction.reduce_block(self.loader.load_region(region)),
-            self._get_regions() if regions is None else list(regions.values()),
-            reduction.name,
-            regions is None,
-        )
-        return reduce_tree(results, reduction.merge)
-
-    def _get_regions(self) -> list[Region]:
-        return list(map(self.plan.get_region, range(self.plan.block_count)))
-
-    def _map_blocks[Result](
-        self, function: Callable[[Region], Result], regions: list[Region], name: str, is_pass: bool
-    ) -> Iterator[Result]:
-        results = map_threads(function, regions)
-        if is_pass:
-            return _track_results(results, map(self.plan.count_rows, range(len(regions))), name, self.row_count)
-        return results
 
 
 def _track_results[Result](

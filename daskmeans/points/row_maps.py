@@ -1,18 +1,20 @@
 """Per-row results: NumPy arrays for in-memory sources and lazy Dask arrays for the others."""
 
+import copy
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from daskmeans.assignment.centers import Centers
 from daskmeans.io.source import Region, Source
-from daskmeans.points.blocks import BlockPlan
-from daskmeans.points.factory import open_points
-from daskmeans.points.loading import BlockLoader
-from daskmeans.points.local import MemoryPoints
-from daskmeans.points.memory_plan import describe_shape
+from daskmeans.points.base import Points
+from daskmeans.points.blocks import BlockLoader
+from daskmeans.points.factory import open_points, plan_blocks
+from daskmeans.points.scans import decode_labels, encode_labels
 from daskmeans.points.segment import Segment
 
 ASSIGNMENT_DTYPE = np.dtype([("label", np.int32), ("distance", np.float64)])
@@ -20,7 +22,7 @@ ASSIGNMENT_DTYPE = np.dtype([("label", np.int32), ("distance", np.float64)])
 COUNTED_LABEL_DTYPE = np.dtype([("label", np.int32), ("partly_missing", np.int32)])
 COUNTED_ASSIGNMENT_DTYPE = np.dtype([*COUNTED_LABEL_DTYPE.descr, ("distance", np.float64)])
 
-_MAX_OUTPUT_BLOCK_BYTES = 64 * 2**20
+_MAX_OUTPUT_BLOCK_BYTES = 64 * 2**20  # Results with a value per center can be far larger than their block of rows.
 
 
 def fill_labels(segment: Segment, centers: Centers, output: np.ndarray) -> None:
@@ -55,7 +57,7 @@ class RowMap:
     dtype: Any
     width: tuple[int, ...] = ()
 
-    def apply(self, points: MemoryPoints) -> np.ndarray:
+    def apply(self, points: Points) -> np.ndarray:
         return points.map_rows(self.fill, self.centers, self.dtype, *self.width).reshape(
             *points.plan.row_shape, *self.width
         )
@@ -66,8 +68,36 @@ def map_source(source: Source, row_map: RowMap, omits_nan: bool) -> Any:
     if not source.is_in_memory:
         return _map_lazily(source, row_map, omits_nan)
     with open_points(source, None, row_map.centers.metric, len(row_map.centers), omits_nan) as points:
-        assert isinstance(points, MemoryPoints)
         return row_map.apply(points)
+
+
+def collect_labels(points: Points, source: Source, centers: Centers) -> Any:
+    """Return the labels of the rows of `source`, after a pass of its `points` with `centers`.
+
+    Unless the source is in memory, they are a Dask array. If the memory plan has room, its graph holds the labels
+    themselves, which then need neither the source nor the cluster.
+    """
+    if source.is_in_memory:
+        return RowMap(fill_labels, centers, np.int32).apply(points)
+    latest, points.latest_labels = points.latest_labels, None
+    if latest is not None and latest[0] == centers.token:
+        codes = points.join_rows(latest[1])
+    elif points.keeps_labels and points.is_cached:
+        codes = points.map_rows(_fill_label_codes, centers, np.min_scalar_type(len(centers)))
+    else:
+        return _map_lazily(source, RowMap(fill_labels, copy.copy(centers), np.int32), points.plan.omits_nan)
+
+    import dask.array as da
+    from dask.task_spec import Task
+
+    name, plan = f"daskmeans-labels-{uuid.uuid4().hex}", points.plan
+    keys, codes = product([name], *map(range, plan.grid_shape)), codes.reshape(plan.row_shape)
+    graph = {key: Task(key, decode_labels, codes[plan.get_region(index)]) for index, key in enumerate(keys)}
+    return da.Array(graph, name, source.row_chunks, meta=np.empty((0,) * codes.ndim, np.int32))
+
+
+def _fill_label_codes(segment: Segment, centers: Centers, output: np.ndarray) -> None:
+    output[:] = encode_labels(segment.get_labels(centers), len(centers))
 
 
 def _map_block(rows: Any, job: tuple[RowMap, BlockLoader], block_info: dict) -> np.ndarray:
@@ -88,8 +118,7 @@ def _map_lazily(source: Source, row_map: RowMap, omits_nan: bool) -> Any:
     if array.chunksize[0] > (limit := max(_MAX_OUTPUT_BLOCK_BYTES // int(row_bytes), 1)) and row_map.width:
         sizes = [min(limit, size - start) for size in array.chunks[0] for start in range(0, size, limit)]
         array = array.rechunk({0: tuple(sizes)})
-    plan = BlockPlan.from_chunks(source.row_chunks, describe_shape(source), len(row_map.centers), omits_nan)
-    loader = BlockLoader(plan, None, None)
+    loader = BlockLoader(plan_blocks(source, len(row_map.centers), omits_nan), None, None)
     name = f"daskmeans-{row_map.fill.__name__.removeprefix('fill_')}"
     token = dask.tokenize.tokenize(array.name, row_map.centers.token, name, row_map.dtype, omits_nan)
     job = dask.delayed((row_map, loader), name=f"daskmeans-centers-{token}", traverse=False)

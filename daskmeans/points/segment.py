@@ -1,5 +1,6 @@
 """The unit of work of a pass: rows that one kernel call processes."""
 
+import math
 import zlib
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from daskmeans.assignment.sparse import describe_sparse
 from daskmeans.assignment.statistics import Statistics
 from daskmeans.assignment.validation import check_invalid_rows
 from daskmeans.io.source import Region
-from daskmeans.rows import Rows, slice_rows, take_rows
+from daskmeans.rows import Rows, RowSet, slice_rows, take_rows
 
 _NO_ROWS = np.empty(0, np.int64)
 
@@ -30,6 +31,17 @@ class Origin(NamedTuple):
         offsets = np.unravel_index(positions, [axis.stop - axis.start for axis in self.region])
         coordinates = [offset + axis.start for offset, axis in zip(offsets, self.region, strict=True)]
         return np.ravel_multi_index(coordinates, self.row_shape)
+
+    def get_first_index(self) -> int:
+        return int(self.get_indices(np.zeros(1, np.int64))[0])
+
+    def locate(self, positions: range) -> slice | np.ndarray:
+        """Return the global indices of a range of the block's rows, as a slice if the block is contiguous."""
+        trailing_axes = zip(self.region[1:], self.row_shape[1:], strict=True)
+        if any(axis.stop - axis.start < length for axis, length in trailing_axes):
+            return self.get_indices(np.arange(positions.start, positions.stop))
+        start = self.region[0].start * math.prod(self.row_shape[1:])
+        return slice(start + positions.start, start + positions.stop)
 
 
 class Assignment(NamedTuple):
@@ -102,23 +114,28 @@ class Segment:
             self._checksum = checksum
         return self._checksum
 
-    def find_valid_rows(self, center: Centers, selection: np.ndarray | None = None) -> np.ndarray:
-        """Return whether each row, or each at `selection`, is valid under `center`'s metric rather than omitted."""
-        if selection is None:
-            return self.accumulate(np.zeros(len(self), np.int32), center).labels >= 0
-        weights = self.weights[selection] if len(self.weights) else self.weights
-        part = Segment(take_rows(self.rows, selection), weights, self.origin, range(len(selection)), self.omits_nan)
-        try:
-            return part.find_valid_rows(center)
-        except ValueError:
-            self.find_valid_rows(center)  # names the row by its true index
-            raise
+    def find_valid_rows(self, center: Centers) -> np.ndarray:
+        """Return whether each row is valid under `center`'s metric rather than omitted."""
+        return self.accumulate(np.zeros(len(self), np.int32), center).labels >= 0
 
     def take(self, selection: np.ndarray) -> tuple[Rows, np.ndarray]:
         """Return a copy of the rows at `selection`, in a dtype that the kernels read, and their weights."""
         rows = take_rows(self.rows, selection)
         rows = rows if self.is_sparse else load_dense(rows)
         return rows, self.weights[selection] if len(self.weights) else np.ones(len(selection))
+
+    def take_validated(self, selection: np.ndarray, center: Centers) -> RowSet:
+        """Return the rows at `selection`, with weight 0 for those that are omitted under `center`'s metric."""
+        rows = take_rows(self.rows, selection)
+        weights = self.weights[selection] if len(self.weights) else np.ones(len(selection))
+        if len(selection):
+            try:
+                part = Segment(rows, weights, self.origin, range(len(selection)), self.omits_nan)
+                weights[~part.find_valid_rows(center)] = 0
+            except ValueError:
+                self.find_valid_rows(center)  # names the row by its true index
+                raise
+        return RowSet(self.get_indices(selection), rows if self.is_sparse else load_dense(rows), weights)
 
     def slice_rows(self, start: int, stop: int) -> Segment:
         """Return a view of a range of rows."""

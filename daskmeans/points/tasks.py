@@ -1,30 +1,37 @@
 """Points on a Dask scheduler: each pass is a task graph."""
 
 import math
+import operator
+import tempfile
 import uuid
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import batched, product
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import dask
+import numpy as np
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from daskmeans.assignment.metrics import Metric
-from daskmeans.execution.executors import Executor, Receiver
-from daskmeans.execution.graphs import Graph, build_retrying_graph, inline_blocks
+from daskmeans.execution.dask_internals import build_task
+from daskmeans.execution.executors import Executor
+from daskmeans.execution.graphs import Graph, Receiver, build_retrying_graph, inline_blocks
 from daskmeans.execution.retries import check_cancellation
 from daskmeans.io.source import BLOCK_BYTES, GraphSource, ReadableSource, Region, Source
 from daskmeans.points.base import Points, Reduction
-from daskmeans.points.blocks import Block, BlockPlan, reduce_tree
-from daskmeans.points.loading import BlockLoader
+from daskmeans.points.blocks import Block, BlockLoader, BlockPlan, reduce_tree
+from daskmeans.points.groups import Regrouping, load_spilled_group, spill_blocks
 from daskmeans.points.local import MemoryPoints
 from daskmeans.points.memory_plan import MemoryPlan, choose_memo_bytes
 from daskmeans.progress import track_pass
 
 MAX_TASK_COUNT = 4096  # that read, per pass over a readable source of any size
 
-_LARGE_RESULT_BYTES = 2**20
+_TASKS_PER_THREAD = 8  # The last task of a pass then idles a thread for a sixteenth of its time, on average.
+_FAN_IN = 16  # results per merge task, which saves tasks
+_LARGE_RESULT_BYTES = 2**20  # Larger results are merged in pairs, so that a worker holds few.
 _MAX_RETURNED_BYTES = 64 * 2**20  # of the rows in one result, which Dask spills and transfers whole
 
 
@@ -63,11 +70,20 @@ def _pass_unless_cancelled(block: Block) -> Block:
 
 def _reduce_blocks(reduction: Reduction, blocks: Iterable[Block]) -> Any:
     # Unlike a loop variable, map drops each block before the next one is read.
-    return reduce_tree(map(reduction.reduce_block, map(_pass_unless_cancelled, blocks)), reduction.merge)
+    result = reduce_tree(map(reduction.reduce_block, map(_pass_unless_cancelled, blocks)), reduction.merge)
+    return result if reduction.detach is None else reduction.detach(result)
 
 
 def _merge_results(merge: Any, *results: Any) -> Any:
     return reduce_tree(results, merge)
+
+
+def _select_parts(graph: Graph, keys: list[Any], position: int) -> list[Any]:
+    """Add a task for one part of each of the detached results `keys`, and return their keys."""
+    name = make_task_name("select")
+    for index, key in enumerate(keys):
+        graph[name, index] = Task((name, index), operator.getitem, TaskRef(key), position)
+    return [(name, index) for index in range(len(keys))]
 
 
 def make_task_name(name: str) -> str:
@@ -86,10 +102,12 @@ class GraphPoints(Points):
         metric: Metric,
         executor: Executor,
         memory: MemoryPlan,
+        is_reused: bool,
     ) -> None:
         super().__init__(plan, metric, is_monitored=True)
         self.source = source
         self.executor, self.memory, self.thread_count = executor, memory, memory.thread_count
+        self.spare_bytes, self.keeps_labels = memory.spare_bytes, is_reused and memory.keeps_labels
         self._block_row_counts = list(map(math.prod, product(*source.row_chunks)))
         self.input_graph: Graph = {}
         self.input_nodes: list[list[Any] | None] = [None, None]  # per block, for the rows and for the weights
@@ -105,8 +123,13 @@ class GraphPoints(Points):
         self.is_reading = all(isinstance(self.input_graph.get(key), DataNode) for key in dependencies)
         self.loader = BlockLoader(plan, *(each if isinstance(each, ReadableSource) else None for each in sources))
 
+    @property
+    def is_cached(self) -> bool:
+        return False
+
     def release(self) -> None:
-        self.input_graph, self.input_nodes = {}, [None, None]
+        self.input_graph, self.input_nodes, self.latest_labels = {}, [None, None], None
+        self.executor.close()
 
     def _read_blocks(self) -> MemoryPoints:
         return self.gather_runs(*self.build_load_graph(self.choose_run_length(returns_rows=True)))
@@ -117,9 +140,11 @@ class GraphPoints(Points):
         blocks = [block for key in row_counts for block in runs[key]]
         return MemoryPoints(self._get_caching_loader().plan, self.metric, blocks)
 
-    def choose_run_length(self, returns_rows: bool, tasks_per_thread: int = 8) -> int:
+    def choose_run_length(
+        self, returns_rows: bool, tasks_per_thread: int = _TASKS_PER_THREAD, block_count: int = 0
+    ) -> int:
         """Return a power of two. Long runs save tasks and transfers of partial sums; short ones balance the load."""
-        block_count, block_bytes = self.plan.block_count, self.memory.block_bytes
+        block_count, block_bytes = block_count or self.plan.block_count, self.memory.block_bytes
         length = min(block_count // (tasks_per_thread * self.thread_count), self.memory.max_run_length)
         if returns_rows:
             length = min(length, int(_MAX_RETURNED_BYTES / block_bytes))
@@ -143,7 +168,7 @@ class GraphPoints(Points):
         name, row_counts = make_task_name("read"), dict[Hashable, int]()
         for position, run in enumerate(self.split_runs(run_length)):
             key, inputs = (name, position), self._list_inputs(run)
-            graph[key] = Task(key, _load_run, loader, run, inputs, _data_producer=self.is_reading)
+            graph[key] = build_task(key, _load_run, loader, run, inputs, is_data_producer=self.is_reading)
             row_counts[key] = self.count_rows(run)
         return graph, row_counts
 
@@ -155,7 +180,8 @@ class GraphPoints(Points):
         elif any(self.input_nodes):
             parts = [[index] for index in regions]
         else:
-            parts = list(batched(regions.values(), -(-len(regions) // (8 * self.thread_count)), strict=False))
+            run_length = self.choose_run_length(returns_rows, block_count=len(regions))
+            parts = list(batched(regions.values(), run_length, strict=False))
         nodes = [Task(None, _iterate_blocks, loader, part, self._list_inputs(part)) for part in parts]
         row_counts = [self.count_rows(part) if regions is None else 0 for part in parts]
         return PassPlan(graph, nodes, row_counts, self.is_reading)
@@ -179,16 +205,14 @@ class GraphPoints(Points):
         graph[reduction_key] = DataNode(reduction_key, reduction)
         keys: list[Any] = [(name, position) for position in range(len(nodes))]
         for key, node in zip(keys, nodes, strict=True):
-            graph[key] = Task(key, _reduce_blocks, TaskRef(reduction_key), node, _data_producer=is_reading)
+            graph[key] = build_task(key, _reduce_blocks, TaskRef(reduction_key), node, is_data_producer=is_reading)
         row_counts = dict(zip(keys, node_row_counts, strict=True))
-        if not (reduction.is_gathered and self.executor.client):
-            merge_name, level = make_task_name("merge"), 0
-            fan_in = 2 if self.memory.center_bytes > _LARGE_RESULT_BYTES else 16
-            while len(keys) > 1:
-                groups = list(batched(keys, fan_in, strict=False))
-                keys, level = [(merge_name, level, position) for position in range(len(groups))], level + 1
-                for key, group in zip(keys, groups, strict=True):
-                    graph[key], row_counts[key] = Task(key, _merge_results, reduction.merge, *map(TaskRef, group)), 0
+        if reduction.detach is not None:
+            ordered_keys, gathered_keys = _select_parts(graph, keys, 0), _select_parts(graph, keys, 1)
+            row_counts |= dict.fromkeys(ordered_keys, 0)
+            keys = [self._add_merge_tree(graph, ordered_keys, reduction, row_counts), *gathered_keys]
+        elif not (reduction.is_gathered and self.executor.client):
+            keys = [self._add_merge_tree(graph, keys, reduction, row_counts)]
         totals: list[Result] = []
 
         def receive(_: Hashable, result: Result) -> None:
@@ -196,6 +220,39 @@ class GraphPoints(Points):
 
         self.run_graph(reduction.name, graph, keys, receive, row_counts)
         return totals[0]
+
+    def _add_merge_tree(self, graph: Graph, keys: list[Any], reduction: Reduction, row_counts: dict[Any, int]) -> Any:
+        """Add the tasks that merge the results of `keys`, and return the key of the last."""
+        name, level = make_task_name("merge"), 0
+        fan_in = 2 if self.memory.center_bytes > _LARGE_RESULT_BYTES else _FAN_IN
+        while len(keys) > 1:
+            groups = list(batched(keys, fan_in, strict=False))
+            keys, level = [(name, level, position) for position in range(len(groups))], level + 1
+            for key, group in zip(keys, groups, strict=True):
+                graph[key], row_counts[key] = Task(key, _merge_results, reduction.merge, *map(TaskRef, group)), 0
+        return keys[0]
+
+    def _process_groups(self, regrouping: Regrouping, receive: Callable[[int, Any, int], None]) -> None:
+        """Write the rows, sorted by group, to one temporary file per task, and read each group when it is due."""
+        graph, nodes, _, _ = self.plan_pass(None, returns_rows=True)
+        name, shared_key = make_task_name("split"), make_task_name("centers")
+        graph[shared_key] = DataNode(shared_key, regrouping._replace(group_arguments=()))
+        keys: list[Any] = [(name, position) for position in range(len(nodes))]
+        group_count, spills = len(regrouping.group_arguments), dict[Hashable, Any]()
+        parent = dask.config.get("temporary-directory", None)
+        with tempfile.TemporaryDirectory(prefix="daskmeans-", dir=parent) as directory:
+            paths = [Path(directory, str(position)) for position in range(len(nodes))]
+            for key, node, path in zip(keys, nodes, paths, strict=True):
+                graph[key] = Task(key, spill_blocks, TaskRef(shared_key), node, group_count, path)
+            self.run_graph("split", graph, keys, spills.__setitem__, {})
+            self._verify_checksums({start: value for _, each in spills.values() for start, value in each.items()})
+            offsets = np.array([spills[key][0] for key in keys])
+            regrouping.process_on_threads(
+                lambda group: load_spilled_group(paths, offsets[:, group]),
+                np.diff(offsets).sum(axis=0),
+                self.spare_bytes,
+                receive,
+            )
 
     def run_graph(
         self, name: str, graph: Graph, keys: list[Hashable], receive: Receiver, row_counts: dict[Hashable, int]

@@ -16,7 +16,7 @@ from distributed import wait
 from daskmeans import KMeans
 from daskmeans.io.opening import open_source
 from daskmeans.points import memory_plan
-from daskmeans.points.loading import BlockLoader
+from daskmeans.points.blocks import BlockLoader
 from daskmeans.points.memory_plan import MEMORY_LIMIT_KEY, plan_memory
 from tests.support.faults import assert_identical, open_faulty_array, wait_until
 from tests.support.workload import CHUNK_COUNT, CHUNK_ROWS, PARAMETERS
@@ -92,12 +92,12 @@ def test_cache_is_dropped_when_it_no_longer_fits(
 
 @pytest.mark.parametrize(
     ("shape", "chunk_rows", "n_clusters", "size"),
-    [((2**26, 8), 2**25, 2, "largest block: 1 GiB"), ((2**20, 512), 64, 2**16, "centers: 256 MiB")],
+    [((2**26, 8), 2**25, 2, "largest block: 1.00 GiB"), ((2**20, 512), 64, 2**16, "centers: 256.00 MiB")],
 )
 @pytest.mark.usefixtures("client")
 def test_job_that_cannot_fit_is_refused_before_any_read(tmp_path, faults, shape, chunk_rows, n_clusters, size):
     zarr.create_array(tmp_path / "x.zarr", shape=shape, chunks=(chunk_rows, shape[1]), dtype="f4")
-    with pytest.raises(MemoryError, match=rf"needs 1\.\d+ GiB to .*{size}.*limit is 1 GiB. Raise the limit to"):
+    with pytest.raises(MemoryError, match=rf"needs 1\.\d+ GiB to .*{size}.*limit is 1.00 GiB. Raise the limit to"):
         KMeans(n_clusters).fit(open_faulty_array(tmp_path / "x.zarr", faults))
     assert not faults.list_reads()
 

@@ -9,7 +9,7 @@ from dask.utils import key_split
 from distributed import Client
 
 from daskmeans import KMeans
-from daskmeans.execution.cluster import ClusterExecutor
+from daskmeans.execution.cluster_executor import ClusterExecutor
 from daskmeans.io.opening import open_source
 from tests.support.faults import open_faulty_array
 from tests.support.workload import CHUNK_ROWS, FEATURE_COUNT, PARAMETERS
