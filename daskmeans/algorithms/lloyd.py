@@ -21,7 +21,7 @@ class Clustering(NamedTuple):
     """Centers, their statistics and their next update.
 
     `history` has the inertia and the next update's gain of every iteration, and `estimates` the inertia after each
-    improvement that a preceding search found. `earlier_update_count` counts that search's updates on all rows.
+    improvement that a preceding search found.
     """
 
     centers: Centers
@@ -29,11 +29,10 @@ class Clustering(NamedTuple):
     update: Update
     history: tuple[tuple[float, float], ...]
     estimates: tuple[float, ...] = ()
-    earlier_update_count: int = 0
 
     @property
     def iteration_count(self) -> int:
-        return self.earlier_update_count + len(self.history)
+        return len(self.history)
 
     @property
     def inertia(self) -> float:
@@ -67,15 +66,16 @@ class Clustering(NamedTuple):
         counts = self.statistics.omitted_count, self.statistics.partly_missing_count
         arrays = {"centers": self.centers.values, "totals": self.statistics.totals, "counts": counts}
         arrays |= {"history": self.history, "estimates": self.estimates}
-        return arrays | {"update_count": self.earlier_update_count}
+        missing_counts = self.statistics.missing_counts
+        return arrays if missing_counts is None else arrays | {"missing_counts": missing_counts}
 
     @classmethod
     def unpack(cls, arrays: dict[str, np.ndarray], points: Points) -> Clustering:
         centers = Centers(arrays["centers"], points.metric)
-        statistics = Statistics(arrays["totals"], points.shape.is_sparse, *arrays["counts"].tolist())
+        counts = *arrays["counts"].tolist(), arrays.get("missing_counts")
+        statistics = Statistics(arrays["totals"], points.shape.is_sparse, *counts)
         history, estimates = tuple(map(tuple, arrays["history"].tolist())), tuple(arrays["estimates"].tolist())
-        update_count = int(arrays.get("update_count", 0))  # Format version 1 has none.
-        return cls(centers, statistics, statistics.compute_update(centers), history, estimates, update_count)
+        return cls(centers, statistics, statistics.compute_update(centers), history, estimates)
 
 
 type Observer = Callable[[Clustering], bool]

@@ -1,6 +1,7 @@
 """The per-cluster totals that a pass reduces."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -21,23 +22,27 @@ class Update(NamedTuple):
 class Statistics:
     """A totals table as the kernels fill it, and the counts of omitted rows.
 
-    The feature sums are residuals from the centers unless `is_sparse`.
+    The feature sums are residuals from the centers unless `is_sparse`. `missing_counts` has, per feature, the number of
+    partly missing dense rows that lack it, or is None if there is no such row.
     """
 
     totals: np.ndarray
     is_sparse: bool
     omitted_count: int = 0
     partly_missing_count: int = 0
+    missing_counts: np.ndarray | None = None
 
     def __sizeof__(self) -> int:
         return self.totals.nbytes
 
     def merge(self, other: Statistics) -> Statistics:
+        left, right = self.missing_counts, other.missing_counts
         return Statistics(
             self.totals + other.totals,
             self.is_sparse,
             self.omitted_count + other.omitted_count,
             self.partly_missing_count + other.partly_missing_count,
+            left if right is None else right if left is None else left + right,
         )
 
     @property
@@ -93,5 +98,5 @@ class CompactStatistics(NamedTuple):
             totals, parts = self.table.totals.copy() if parts else self.table.totals, [*parts, self.table]
         for clusters, part in self.pieces:
             totals[clusters] += part.totals
-        omitted_count = sum(part.omitted_count for part in parts)
-        return Statistics(totals, parts[0].is_sparse, omitted_count, sum(part.partly_missing_count for part in parts))
+        counts = reduce(Statistics.merge, (replace(part, totals=NO_VECTOR) for part in parts))
+        return replace(counts, totals=totals)

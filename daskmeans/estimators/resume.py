@@ -31,6 +31,8 @@ def _describe_job(estimator: Any, settings: Settings, source: Source, points: Po
     del job["checkpoint"], job["verbose"]
     if isinstance(settings.init, np.ndarray):
         job["init"] = f"an array with checksum {zlib.crc32(settings.init)}"
+    if points.metric.deviations is not None:
+        job["feature_weights"] = f"an array with checksum {zlib.crc32(points.metric.deviations)}"
     blocks = points.plan.offsets, points.plan.segment_rows
     return job | {
         "the shape of X": [*points.plan.row_shape, points.feature_count],

@@ -15,7 +15,7 @@ import numpy as np
 from daskmeans.assignment.base import NO_VECTOR
 from daskmeans.assignment.validation import check_weights
 from daskmeans.execution.retries import call_with_retries
-from daskmeans.io.source import ReadableSource, Region, flatten_block
+from daskmeans.io.source import ReadableSource, Region, check_block_shape, flatten_block
 from daskmeans.kernels.exhaustive import is_exhaustive_faster
 from daskmeans.kernels.tiles import EUCLIDEAN
 from daskmeans.points.segment import Origin, Segment
@@ -159,9 +159,15 @@ class BlockLoader:
 
     def load_region(self, region: Region, rows: Any = None, weights: Any = None) -> Block:
         """Return the block of `region`. `rows` and `weights` are the computed blocks of Dask arrays."""
-        rows = flatten_block(rows) if self.rows is None else call_with_retries(self.rows.read, region)
+        sizes = [axis.stop - axis.start for axis in region]
+        if self.rows is None:
+            rows = flatten_block(check_block_shape(rows, (*sizes, self.plan.shape.feature_count)))
+        else:
+            rows = call_with_retries(self.rows.read, region)
         if self.weights is not None:
             weights = call_with_retries(self.weights.read, region)
+        elif weights is not None:
+            check_block_shape(weights, (*sizes, 1))
         return self.plan.build_block(region, rows, weights)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from daskmeans.assignment.centers import Centers
 from daskmeans.assignment.metrics import Metric
 from daskmeans.io.source import Region
+from daskmeans.kernels.random import draw_uniforms
 from daskmeans.points.base import Points, Reduction
 from daskmeans.points.blocks import Block, BlockPlan, reduce_tree
 from daskmeans.points.groups import Regrouping, TaggedRows, join_tagged_rows, sort_into_ranges
@@ -18,7 +19,14 @@ from daskmeans.points.pool import map_threads
 from daskmeans.points.scans import compute_checksums
 from daskmeans.points.segment import Segment
 from daskmeans.progress import track_pass
-from daskmeans.rows import Rows, RowShape
+from daskmeans.rows import Rows, RowShape, take_rows
+
+
+def choose_stratified_rows(indices: range, stride: int, seed: int, offset: int = 0) -> np.ndarray:
+    """Return those of `indices` that a draw of one row in every `stride`, from row 0, selects."""
+    strata = np.arange(indices.start // stride, -(-indices.stop // stride))
+    chosen = strata * stride + ((draw_uniforms(seed, strata) * stride).astype(np.int64) + offset) % stride
+    return chosen[chosen.searchsorted(indices.start) : chosen.searchsorted(indices.stop)]
 
 
 class MemoryPoints(Points):
@@ -84,13 +92,18 @@ class MemoryPoints(Points):
         return result["label"], result["cost"]
 
     def select_batch(self, offset: int, stride: int, n_clusters: int) -> MemoryPoints:
-        """Return every `stride`-th row from `offset`, so that sorted data give mixed batches."""
+        """Return one pseudo-random row of every `stride` consecutive rows. The offsets partition the rows.
+
+        Neither sorted nor periodic rows give a biased batch.
+        """
         if stride == 1:
             return self
+        indices = choose_stratified_rows(range(self.row_count), stride, 0, offset)
         if len(self.blocks) > 1:
-            _, rows, weights = self.take(np.arange(offset, self.row_count, stride))
+            _, rows, weights = self.take(indices)
         else:
-            rows, weights = (each[offset::stride] for each in (self.blocks[0].whole.rows, self.blocks[0].whole.weights))
+            whole = self.blocks[0].whole
+            rows, weights = take_rows(whole.rows, indices), whole.weights[indices if len(whole.weights) else slice(0)]
         return MemoryPoints.from_rows(rows, weights if len(weights) else None, self.metric, n_clusters)
 
     def list_segments(self) -> list[Segment]:

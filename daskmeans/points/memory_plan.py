@@ -51,6 +51,12 @@ def choose_memo_bytes(shape: RowShape) -> float:
     return min(max(_MEMO_FRACTION * shape.row_bytes, _FREE_MEMO_BYTES / shape.row_count, minimum), maximum)
 
 
+def format_bytes(byte_count: float) -> str:
+    import dask.utils
+
+    return dask.utils.format_bytes(int(byte_count))
+
+
 @dataclass(frozen=True)
 class MemoryPlan:
     """Projected sizes in bytes, for the process with the least to spare: a worker or else the calling process.

@@ -40,6 +40,12 @@ def fill_assignments(segment: Segment, centers: Centers, output: np.ndarray) -> 
         output["partly_missing"][:1] = statistics.partly_missing_count
 
 
+def fill_nearest(segment: Segment, centers: Centers, output: np.ndarray) -> None:
+    """Fill "label" and "distance" for as many nearest centers as `output` has columns."""
+    output["label"], costs = segment.find_nearest(centers, output.shape[1])
+    output["distance"] = centers.metric.convert_to_distances(costs)
+
+
 def fill_distances(segment: Segment, centers: Centers, output: np.ndarray) -> None:
     segment.compute_costs(centers, centers.metric.is_euclidean, output)
 

@@ -194,15 +194,26 @@ class Segment:
         if not np.isfinite(output[:, 0]).all():
             self.find_valid_rows(centers)  # raises unless the rows may be omitted
 
+    def find_nearest(self, centers: Centers, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the labels and the costs, of shape (rows, `count`), of each row's nearest centers, nearest first."""
+        labels, costs = np.zeros((len(self), count), np.int32), np.empty((len(self), count))
+        if centers.get_assigner(self.rows).find_nearest(self.rows, labels, costs):
+            self.find_valid_rows(centers)  # raises unless the rows may be omitted
+        return labels, costs
+
     def _check_output(self, centers: Centers, output: Output, invalid_count: int) -> Assignment:
-        (labels, costs, totals), partly_missing_count = output, 0
+        (labels, costs, totals), partly_missing_count, missing_counts = output, 0, None
         if invalid_count:
             selection = np.flatnonzero(labels < 0)
             rows, indices = self.rows[selection], self.get_indices(selection)
             partly_missing_count = check_invalid_rows(
                 rows, indices, self.origin.row_shape, centers.metric, self.omits_nan
             )
+            if partly_missing_count and not self.is_sparse:
+                is_missing = np.ma.getmaskarray(rows) | np.isnan(np.ma.getdata(rows))
+                missing_counts = is_missing[~is_missing.all(axis=1)].sum(axis=0)
         positions = self.missing_weight_positions
         if len(positions) and len(used := positions[labels[positions] >= 0]):
             raise ValueError(f"sample_weight contains NaN or a missing value at row {self.get_indices(used)[0]}.")
-        return Assignment(labels, costs, Statistics(totals, self.is_sparse, invalid_count, partly_missing_count))
+        statistics = Statistics(totals, self.is_sparse, invalid_count, partly_missing_count, missing_counts)
+        return Assignment(labels, costs, statistics)
