@@ -28,19 +28,20 @@ def open_array(source: Any, *, columns: Columns = None, exclude: Collection[str]
     ----------
     source : str, path or array-like
         A location followed by the name of an array inside it, such as ``"lake/part-*.h5/embeddings"``. The name is
-        optional where there is one candidate. A glob concatenates its files along the first axis in natural order.
+        optional where there is one candidate. A glob joins its files in natural order, and a list in its own order.
         Any object that ``KMeans.fit`` accepts is also valid.
     columns : sequence of str or int, optional
-        The columns of a table, the variables of a group, or the entries of the last axis to keep. By default a table
-        gives its list column if it has one, and otherwise its numeric columns.
+        The columns of a table, the variables of a group, the bands of a GeoTIFF, or the entries of the last axis to
+        keep. By default a table gives its vector column, or else its numeric columns other than identifiers.
     exclude : collection of str, default ()
         Columns and arrays to leave out.
 
     Returns
     -------
     dask.array.Array
-        The array in its stored shape. Values that the source declares missing are masked, over NaN. A sparse matrix
-        has CSR blocks. An estimator that receives this array unchanged also receives its names and coordinates.
+        The array in its stored shape. Values that the source declares missing are masked, over NaN if the dtype has it.
+        A sparse matrix has CSR blocks. An estimator that receives this array unchanged also receives its names and
+        coordinates.
 
     Examples
     --------

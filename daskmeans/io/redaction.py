@@ -1,5 +1,6 @@
 """Removal of passwords, tokens and signatures from URLs that are shown or stored."""
 
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,3 +37,12 @@ def redact_errors() -> Iterator[None]:
 def _has_credentials(error: BaseException) -> bool:
     cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     return redact_urls(str(error)) != str(error) or (cause is not None and _has_credentials(cause))
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redact_urls(record.getMessage()), None
+    return True
+
+
+# Every module logs to this one logger, and no URL is opened before this module is imported.
+logging.getLogger("daskmeans").addFilter(_redact_record)

@@ -157,6 +157,14 @@ class Source(Metadata, ABC):
         """Whether the caller's process holds the rows. Per-row results are then NumPy arrays."""
         return False
 
+    def prepare(self, thread_count: int | None = None) -> Source:
+        """Return a source with the same blocks that reads them efficiently. Call this once, before the first read.
+
+        Chunks that hold few features of many rows are copied to a temporary store, which lasts as long as the result
+        and the lazy arrays made from it. Without a cluster, at most `thread_count` threads copy.
+        """
+        return self
+
     def select_features(self, indices: np.ndarray) -> Self:
         """Return the source with the features `indices` alone, in the same blocks."""
         return replace(
@@ -201,10 +209,7 @@ class GraphSource(Source):
         return self.array
 
     def select_features(self, indices: np.ndarray) -> Self:
-        chunks = (*self.row_chunks, (len(indices),))
-        # Dask's own indexing would split the feature axis into several chunks.
-        array = self.array.map_blocks(partial(take_features, indices=indices), chunks=chunks, meta=self.array)
-        return replace(super().select_features(indices), array=array)
+        return replace(super().select_features(indices), array=take_graph_features(self.array, indices))
 
 
 def check_block_shape(block: Any, expected_shape: tuple[int, ...]) -> Any:
@@ -227,3 +232,9 @@ def take_features(block: Any, indices: np.ndarray) -> Any:
         return block[:, indices]
     block = block.take(indices, -1)
     return block if np.ma.is_masked(block) else np.ma.getdata(block)
+
+
+def take_graph_features(array: da.Array, indices: np.ndarray) -> da.Array:
+    """Apply ``take_features`` to each block. Dask's own indexing would split the feature axis into several chunks."""
+    chunks = (*array.chunks[:-1], (len(indices),))
+    return array.map_blocks(partial(take_features, indices=indices), chunks=chunks, meta=array)

@@ -10,6 +10,8 @@ from typing import Any, Self
 from daskmeans.io.location import get_filesystem, is_local
 from daskmeans.io.read_errors import translate_errors
 
+CHANGED_MESSAGE = "it has changed since it was opened. Open it again, or repeat the fit."
+
 # The entries of fsspec's `info` that change with the content, in the spellings of its file systems.
 _VERSION_KEYS = ("size", "ETag", "etag", "generation", "mtime", "Last-Modified", "last_modified")
 # The kernel's clock for modification times advances at least this often.
@@ -44,7 +46,7 @@ class FileVersion:
     def check(self) -> None:
         with translate_errors(self.url):
             if not self.accepts(read_token(self.url)):
-                raise ValueError("it has changed since it was opened. Open it again, or repeat the fit.")
+                raise ValueError(CHANGED_MESSAGE)
 
     def accepts(self, token: str) -> bool:
         return token == self.token

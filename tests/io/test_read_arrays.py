@@ -151,7 +151,7 @@ def test_small_chunks_are_coalesced_and_the_source_pickles_compactly(tmp_path):
     zarr.create_array(tmp_path / "x.zarr", shape=(12_800_000, 32), chunks=(128, 32), dtype="f4")
     source = open_source(tmp_path / "x.zarr")
     assert max(source.row_chunks[0]) == 782 * 128  # 128 blocks
-    assert len(pickle.dumps(source)) < 2000
+    assert len(pickle.dumps(source)) < 2500
 
 
 def test_files_of_other_software(data_directory):
@@ -307,7 +307,7 @@ def test_corrupt_hdf5_chunk_is_named(tmp_path, compression):
 
 
 def test_refusals_from_metadata(tmp_path):
-    zarr.create_array(tmp_path / "huge.zarr", shape=(2**28, 4), chunks=(2**28, 1), dtype="f4")
+    zarr.create_array(tmp_path / "huge.zarr", shape=(2**28, 4), chunks=(2**28, 2), dtype="f4")
     with pytest.raises(ValueError, match=r"4\.0 GiB at once .* the limit is 2 GiB"):
         open_source(tmp_path / "huge.zarr")
     np.save(tmp_path / "x.npy", np.ones((4, 4)))

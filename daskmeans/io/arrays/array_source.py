@@ -4,10 +4,31 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from daskmeans.io.arrays.axes import get_row_axes, get_source_fields
-from daskmeans.io.arrays.chunking import check_decoded_size, get_largest_chunk, plan_blocks
-from daskmeans.io.arrays.stored import StoredArray
-from daskmeans.io.source import Metadata, ReadableSource, Region, flatten_block, take_features
+from daskmeans.io.arrays.chunking import (
+    Chunks,
+    check_decoded_size,
+    get_largest_chunk,
+    needs_rechunking,
+    plan_blocks,
+    plan_rechunked_features,
+    plan_rechunked_rows,
+    split_blocks,
+)
+from daskmeans.io.arrays.stored import StoredArray, broadcast_array
+from daskmeans.io.redaction import redact_errors
+from daskmeans.io.source import (
+    GraphSource,
+    Metadata,
+    ReadableSource,
+    Region,
+    Source,
+    flatten_block,
+    take_features,
+    take_graph_features,
+)
 from daskmeans.rows import Rows
 
 if TYPE_CHECKING:
@@ -16,10 +37,14 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class ArraySource(ReadableSource):
-    """The rows of `array`, whose features lie along `feature_axes`."""
+    """The rows of `array`, whose features lie along `feature_axes`.
+
+    `rechunking_plan` holds the chunks in which ``prepare`` reads the array, feature axes first, if it must rechunk it.
+    """
 
     array: StoredArray
     feature_axes: tuple[int, ...]
+    rechunking_plan: Chunks | None = None
 
     @property
     def is_in_memory(self) -> bool:
@@ -32,6 +57,15 @@ class ArraySource(ReadableSource):
         from daskmeans.io.arrays.lazy import build_lazy_array
 
         return build_lazy_array(self.array, self._read_block, (*self.row_chunks, (self.feature_count,)))
+
+    def prepare(self, thread_count: int | None = None) -> Source:
+        if self.rechunking_plan is None:
+            return self
+        from daskmeans.io.arrays.lazy import build_lazy_array
+
+        order = (*self.feature_axes, *get_row_axes(len(self.array.shape), self.feature_axes))
+        array = broadcast_array(self.array, tuple(np.argsort(order).tolist()), tuple(map(sum, self.rechunking_plan)))
+        return rechunk_source(self, build_lazy_array(array, array.read, self.rechunking_plan), thread_count)
 
     def _read_block(self, region: Region) -> Any:
         """Read the rows that the leading slices of `region` select, with the features on one last axis."""
@@ -57,12 +91,18 @@ def build_array_source(array: StoredArray, feature_axes: tuple[int, ...]) -> Arr
     row_shape = tuple(array.shape[axis] for axis in row_axes)
     row_chunks: Any = tuple(array.chunks[axis] for axis in row_axes)
     row_bytes: float = feature_count * array.dtype.itemsize
+    plan = None
     if array.sparse_bytes is not None:
         if feature_axes != (1,):
             raise ValueError(f"{array.name} is sparse, so feature_axis must be 1; got {feature_axes[0]}.")
         row_bytes = array.sparse_bytes / max(math.prod(row_shape), 1)
     elif array.is_in_memory and row_chunks == row_shape:
         row_chunks = tuple((length,) for length in row_shape)
+    elif not array.is_in_memory and needs_rechunking(array, feature_axes):
+        read_rows = plan_rechunked_rows(row_shape, row_chunks, array.element_bytes)
+        feature_chunks = [array.chunks[axis] for axis in feature_axes]
+        read_features = plan_rechunked_features(fields["feature_shape"], feature_chunks, read_rows, array.element_bytes)
+        plan, row_chunks = (*read_features, *read_rows), split_blocks(read_rows, row_bytes)
     else:
         extents = [get_largest_chunk(*axis) for axis in zip(row_shape, row_chunks, strict=True)]
         check_decoded_size(array.name, (*extents, feature_count), array.element_bytes)
@@ -76,5 +116,24 @@ def build_array_source(array: StoredArray, feature_axes: tuple[int, ...]) -> Arr
         row_bytes=row_bytes,
         array=array,
         feature_axes=feature_axes,
+        rechunking_plan=plan,
         **fields,
     )
+
+
+def rechunk_source(source: Source, array: da.Array, thread_count: int | None) -> Source:
+    """Return `source` with the values of `array`, whose feature axes come first, rechunked into its blocks."""
+    from daskmeans.io.arrays.rechunking import rechunk_rows
+
+    with redact_errors():
+        rechunked = rechunk_rows(array, source.name, source.row_chunks, thread_count)
+    fields = {name: getattr(source, name) for name in Source.__dataclass_fields__}
+    fields |= {"opening_passes": source.opening_passes + 1, "dtype": rechunked.dtype}
+    feature_axes = tuple(range(len(source.feature_shape)))
+    if isinstance(rechunked, StoredArray):
+        return ArraySource(**fields, array=rechunked, feature_axes=feature_axes)
+    rows = rechunked.transpose(*get_row_axes(rechunked.ndim, feature_axes), *feature_axes)
+    rows = rows.reshape(*source.row_shape, math.prod(source.feature_shape))
+    if source.feature_indices is not None:
+        rows = take_graph_features(rows, source.feature_indices)
+    return GraphSource(**fields, array=rows)

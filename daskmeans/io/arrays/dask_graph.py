@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from daskmeans.io.arrays.array_source import rechunk_source
 from daskmeans.io.arrays.axes import get_row_axes, get_source_fields
-from daskmeans.io.arrays.chunking import plan_blocks, split_length
+from daskmeans.io.arrays.chunking import plan_blocks, plan_rechunked_features, split_blocks
 from daskmeans.io.arrays.stored import Columns, find_column_indices
-from daskmeans.io.source import BLOCK_BYTES, GraphSource, Metadata, check_block_shape
+from daskmeans.io.source import BLOCK_BYTES, GraphSource, Metadata, Source, check_block_shape
 from daskmeans.rows import count_bytes
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 # Rechunking copies, so it pays only for blocks that differ from BLOCK_BYTES by more than this factor.
 _RECHUNK_FACTOR = 8
 _MIN_BLOCK_ROWS = 2048
+# With fewer chunks along the features, a temporary store would not save much memory.
+_MIN_FEATURE_CHUNKS = 4
 
 
 @dataclass(eq=False)
@@ -52,8 +55,21 @@ class GraphArray:
         return GraphArray(self.name, self.array[(slice(None),) * axis + (indices,)], metadata)
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
+class DaskSource(GraphSource):
+    """The rows of a caller's Dask array. `rechunking_input` has its feature axes first, if ``prepare`` rechunks it."""
+
+    rechunking_input: da.Array | None
+
+    def prepare(self, thread_count: int | None = None) -> Source:
+        return self if self.rechunking_input is None else rechunk_source(self, self.rechunking_input, thread_count)
+
+
 def open_graph_array(array: da.Array, name: str, metadata: Metadata | None = None) -> GraphArray:
     """Wrap `array`. Unknown chunk sizes cost a pass."""
+    from daskmeans.execution.environment import check_array_implementation
+
+    check_array_implementation()
     metadata = metadata or Metadata(format="Dask")
     if any(map(math.isnan, array.shape)):
         array = array.copy().compute_chunk_sizes()
@@ -70,16 +86,24 @@ def build_graph_source(graph: GraphArray, feature_axes: tuple[int, ...]) -> Grap
     array: Any = graph.array
     if feature_axes != (array.ndim - 1,):
         array = array.transpose(*row_axes, *feature_axes)
-    row_bytes = feature_count * array.dtype.itemsize
+    row_bytes, rechunking_input = feature_count * array.dtype.itemsize, None
     if is_sparse := hasattr(meta_from_array(array), "nnz"):
         array = _rechunk_sparse(array)
         row_bytes = _estimate_sparse_row_bytes(array)
         fields["opening_passes"] += array.chunks[0][0] / array.shape[0]
     elif array.size:
-        row_chunks = _plan_row_chunks(array.chunks[: len(row_axes)], row_bytes)
+        row_chunks = _merge_row_chunks(array.chunks[: len(row_axes)], row_bytes)
+        if math.prod(map(max, row_chunks)) * row_bytes > BLOCK_BYTES * _RECHUNK_FACTOR:
+            # Dask's tasks would hold all chunks of the same rows at once.
+            if math.prod(array.numblocks[len(row_axes) :]) >= _MIN_FEATURE_CHUNKS:
+                features_first = graph.array.transpose(*feature_axes, *row_axes)
+                shape, chunks = fields["feature_shape"], array.chunks[len(row_axes) :]
+                read_features = plan_rechunked_features(shape, chunks, row_chunks, array.dtype.itemsize)
+                rechunking_input = _rechunk_dense(features_first, (*read_features, *row_chunks))
+            row_chunks = split_blocks(row_chunks, row_bytes)
         array = _rechunk_dense(array, (*row_chunks, *((length,) for length in fields["feature_shape"])))
         array = array.reshape(*array.shape[: len(row_axes)], feature_count)
-    return GraphSource(
+    return DaskSource(
         name=graph.name,
         row_chunks=array.chunks[:-1],
         dtype=array.dtype,
@@ -87,6 +111,7 @@ def build_graph_source(graph: GraphArray, feature_axes: tuple[int, ...]) -> Grap
         may_be_masked=np.ma.isMaskedArray(meta_from_array(graph.array)),
         row_bytes=row_bytes,
         array=array,
+        rechunking_input=rechunking_input,
         **fields,
     )
 
@@ -106,22 +131,15 @@ def _rechunk_dense(array: da.Array, chunks: tuple[tuple[int, ...], ...]) -> da.A
     return rechunk_without_copies(checked, chunks)
 
 
-def _plan_row_chunks(chunks: tuple[tuple[int, ...], ...], row_bytes: int) -> tuple[tuple[int, ...], ...]:
-    """Drop empty chunks, merge tiny ones and split oversized ones."""
+def _merge_row_chunks(chunks: tuple[tuple[int, ...], ...], row_bytes: int) -> tuple[tuple[int, ...], ...]:
+    """Drop empty chunks, and merge tiny ones."""
     chunks = tuple(tuple(filter(None, sizes)) for sizes in chunks)
     shape = tuple(map(sum, chunks))
     mean_rows = math.prod(shape) / math.prod(map(len, chunks))
     # A block's fixed cost is that of a few hundred rows, so chunks of many rows stay unmerged down to a smaller size.
     if mean_rows * row_bytes * _RECHUNK_FACTOR * (4 if mean_rows >= _MIN_BLOCK_ROWS else 1) < BLOCK_BYTES:
         chunks = plan_blocks(shape, chunks, row_bytes)
-    largest = tuple(map(max, chunks))
-    if math.prod(largest) * row_bytes <= BLOCK_BYTES * _RECHUNK_FACTOR:
-        return chunks
-    limits = [sizes[0] for sizes in plan_blocks(largest, (1,) * len(largest), row_bytes)]
-    return tuple(
-        tuple(piece for size in sizes for piece in split_length(size, limit))
-        for sizes, limit in zip(chunks, limits, strict=True)
-    )
+    return chunks
 
 
 def _rechunk_sparse(array: da.Array) -> da.Array:

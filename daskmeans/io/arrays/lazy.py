@@ -8,6 +8,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from daskmeans.execution.environment import check_array_implementation
 from daskmeans.execution.retries import call_with_retries
 from daskmeans.io.arrays.chunking import plan_blocks
 from daskmeans.io.arrays.stored import Selection, StoredArray
@@ -47,6 +48,7 @@ def build_lazy_array(
     array: StoredArray, read: Callable[[Selection], Any], chunks: tuple[tuple[int, ...], ...]
 ) -> da.Array:
     """Return a Dask array whose blocks come from `read` and have the type and dtype of those of `array`."""
+    check_array_implementation()
     meta: Any = np.empty((0,) * len(chunks), array.dtype)
     if array.sparse_bytes is not None:
         from scipy.sparse import csr_array

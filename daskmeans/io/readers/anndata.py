@@ -11,6 +11,9 @@ import numpy as np
 from daskmeans.io.arrays.stored import Selection, StoredArray, get_fields
 from daskmeans.io.readers.container import Container, Node
 
+# For each encoding with numbered members: the array of their names, and the prefix of their numbers.
+_NUMBERED_LAYOUTS = {("dict", "0.2.0"): ("keys", "item_"), ("dataframe", "0.3.0"): ("columns", "column_")}
+
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class CategoricalColumn(StoredArray):
@@ -33,8 +36,31 @@ class NullableColumn(StoredArray):
         return np.ma.MaskedArray(values, mask) if mask.any() else values
 
 
-def is_anndata(node: Node | None) -> bool:
-    return node is not None and node.attributes.get("encoding-type") == "anndata"
+def is_anndata(container: Container, path: str) -> bool:
+    """Whether the group `path` is AnnData. Before version 0.8, only its tables declare their encoding."""
+    encodings = ((path, "anndata"), (posixpath.join(path, "obs"), "dataframe"))
+    return any(
+        (node := container.get_node(each)) and node.attributes.get("encoding-type") == name for each, name in encodings
+    )
+
+
+def resolve_path(container: Container, path: str) -> str:
+    """Return the stored path of `path`, whose components can be names that AnnData 0.14 stores as numbered members."""
+    if not path or container.get_node(path):
+        return path
+    parent, name = posixpath.split(path)
+    parent = resolve_path(container, parent)
+    if (group := container.get_node(parent)) and (layout := _NUMBERED_LAYOUTS.get(_get_encoding(group))):
+        names, (_, prefix) = _read_column(container, posixpath.join(parent, layout[0])), layout
+        if name in names:
+            name = f"{prefix}{names.index(name)}"
+        elif name == "_index" and "df:index" in group.attributes:
+            name = f"{prefix}{group.attributes['df:index']}"
+    return posixpath.join(parent, name)
+
+
+def _get_encoding(node: Node) -> tuple[str, str]:
+    return str(node.attributes.get("encoding-type")), str(node.attributes.get("encoding-version"))
 
 
 def open_sparse_matrix(container: Container, path: str, node: Node) -> StoredArray:
@@ -46,11 +72,17 @@ def open_sparse_matrix(container: Container, path: str, node: Node) -> StoredArr
 
 
 def open_encoded_column(container: Container, path: str, node: Node) -> StoredArray | None:
-    """Open the group `path` if it is a categorical or nullable column."""
+    """Open `path` if it is a categorical or nullable column."""
     encoding = str(node.attributes.get("encoding-type"))
-    if encoding == "categorical":
-        codes = _open_child(container, path, "codes")
-        categories = np.array([*_read_column(container, posixpath.join(path, "categories")), None], object)
+    parent, name = posixpath.split(path)
+    # Before version 0.8, a categorical column is its codes.
+    is_codes = node.shape is not None and "categories" in node.attributes
+    if encoding == "categorical" or (is_codes and container.get_node(posixpath.join(parent, "__categories", name))):
+        codes = container.open_stored(path) if is_codes else _open_child(container, path, "codes")
+        categories_path = (
+            posixpath.join(parent, "__categories", name) if is_codes else posixpath.join(path, "categories")
+        )
+        categories = np.array([*_read_column(container, categories_path), None], object)
         return CategoricalColumn(**get_fields(codes, dtype=categories.dtype), codes=codes, categories=categories)
     if encoding.startswith("nullable"):
         values, mask = _open_child(container, path, "values"), _open_child(container, path, "mask")
@@ -66,9 +98,10 @@ def read_variable_names(container: Container, path: str) -> tuple[str, ...] | No
     elif name != "X":
         return None
     table = container.get_node(posixpath.join(group, "var"))
-    if table is None or "_index" not in table.attributes:
+    if table is None or not table.attributes.keys() & {"_index", "df:index"}:
         return None
-    return tuple(map(str, _read_column(container, posixpath.join(group, "var", table.attributes["_index"]))))
+    index_path = resolve_path(container, posixpath.join(group, "var", table.attributes.get("_index", "_index")))
+    return tuple(map(str, _read_column(container, index_path)))
 
 
 def _read_column(container: Container, path: str) -> list[object]:

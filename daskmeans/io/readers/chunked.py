@@ -10,7 +10,7 @@ import numpy as np
 from numcodecs import Blosc, Zstd
 
 from daskmeans.io.arrays.chunking import intersect_chunks
-from daskmeans.io.arrays.stored import Selection
+from daskmeans.io.arrays.stored import AxisChunks, Selection
 
 type Decompressor = Callable[[Any, np.ndarray], None]
 """A function that decompresses a buffer into a byte array of exactly the decoded size, without the GIL."""
@@ -22,7 +22,7 @@ _ZLIB_PIECE_BYTES = 24 * 2**10
 
 
 def iterate_chunks(
-    chunk_shape: tuple[int, ...], selection: Selection
+    chunk_shape: tuple[AxisChunks, ...], selection: Selection
 ) -> Iterator[tuple[tuple[int, ...], Selection, Selection]]:
     """Yield each chunk that `selection` overlaps: its grid index, the overlap within it, and within the selection."""
     for overlaps in product(*map(intersect_chunks, chunk_shape, selection, strict=True)):

@@ -1,4 +1,4 @@
-"""Selection and decoding of an array within an HDF5 file or Zarr store."""
+"""Selection and decoding of an array within an HDF5 or NetCDF file or Zarr store."""
 
 import posixpath
 import warnings
@@ -10,7 +10,7 @@ import numpy as np
 
 from daskmeans.io.arrays.combined import stack_arrays
 from daskmeans.io.arrays.conventions import decode_array, get_units
-from daskmeans.io.arrays.stored import Columns, StoredArray
+from daskmeans.io.arrays.stored import Columns, StoredArray, broadcast_array
 from daskmeans.io.coordinates import Coordinates, get_referenced_names
 from daskmeans.io.read_errors import translate_errors
 from daskmeans.io.readers import anndata
@@ -21,13 +21,16 @@ _LISTING_LIMIT = 30
 
 def open_member(container: Container, path: str, columns: Columns, exclude: Collection[str]) -> StoredArray:
     """Open the array `path`. For a group, open its variables `columns` as features, or its only candidate."""
+    path = anndata.resolve_path(container, path)
     node = container.get_node(path)
     if node is None and not path:
         raise ValueError(f"{container.url} holds no Zarr array or group.")
     if node is None:
         raise ValueError(f"{container.url} has no array {path!r}. {_list_arrays(dict(container.walk_arrays('')))}")
     if node.shape is None and not is_sparse_matrix(node):
-        paths = {str(column): posixpath.join(path, str(column)) for column in columns or ()}
+        paths = {
+            str(column): anndata.resolve_path(container, posixpath.join(path, str(column))) for column in columns or ()
+        }
         if paths and all((item := container.get_node(each)) and item.shape for each in paths.values()):
             variables = {column: open_member(container, each, None, ()) for column, each in paths.items()}
             return stack_arrays(container.get_name(path), variables)
@@ -35,7 +38,11 @@ def open_member(container: Container, path: str, columns: Columns, exclude: Coll
     if is_sparse_matrix(node):
         array = anndata.open_sparse_matrix(container, path, node)
     else:
-        array = decode_array(container.open_stored(path), node.attributes)
+        has_default = node.default_fill_value is not None and "_FillValue" not in node.attributes
+        array = decode_array(container.open_stored(path), node.attributes, [node.default_fill_value] * has_default)
+        if "MATLAB_class" in node.attributes:  # MATLAB stores its arrays in column-major order.
+            array = broadcast_array(array, tuple(reversed(range(len(array.shape)))), array.shape[::-1])
+        node = node._replace(dimensions=node.dimensions or _read_ome_axes(container, path, len(array.shape)))
     array.metadata = replace(
         array.metadata,
         coordinates=_read_coordinates(container, path, node),
@@ -47,14 +54,16 @@ def open_member(container: Container, path: str, columns: Columns, exclude: Coll
 
 def open_sibling(container: Container, path: str, name: str) -> StoredArray:
     """Open `name` from the group that holds the array `path`, a group above it, or AnnData's ``obs``."""
+    path = anndata.resolve_path(container, path)
     groups = [path] if (node := container.get_node(path)) and node.shape is None else []
     for group in groups + _list_ancestors(path):
         for candidate in (posixpath.join(group, name), posixpath.join(group, "obs", name)):
-            if node := container.get_node(candidate):
-                if node.shape is not None:
-                    return open_member(container, candidate, None, ())
-                if column := anndata.open_encoded_column(container, candidate, node):
+            resolved = anndata.resolve_path(container, candidate)
+            if node := container.get_node(resolved):
+                if column := anndata.open_encoded_column(container, resolved, node):
                     return column
+                if node.shape is not None:
+                    return open_member(container, resolved, None, ())
     raise ValueError(f"{container.url} has no array {name!r}. {_list_arrays(dict(container.walk_arrays('')))}")
 
 
@@ -65,8 +74,10 @@ def _list_ancestors(path: str) -> list[str]:
 
 
 def _find_only_array(container: Container, path: str, group: Node, exclude: Collection[str]) -> tuple[str, Node]:
-    if anndata.is_anndata(group) and (node := container.get_node(matrix_path := posixpath.join(path, "X"))):
-        return matrix_path, node
+    # AnnData's main matrix, or the full resolution of an OME-Zarr image
+    names = ["X"] if anndata.is_anndata(container, path) else list(_get_ome_levels(group))[:1]
+    if names and (node := container.get_node(main_path := posixpath.join(path, names[0]))):
+        return main_path, node
     arrays = dict(container.walk_arrays(path))
     auxiliary_names = set(exclude)
     for node in arrays.values():
@@ -75,7 +86,11 @@ def _find_only_array(container: Container, path: str, group: Node, exclude: Coll
     candidates = {
         name: node
         for name, node in arrays.items()
-        if node.is_numeric and node.shape and auxiliary_names.isdisjoint((name, posixpath.basename(name)))
+        if node.is_numeric
+        and node.shape
+        and auxiliary_names.isdisjoint((name, posixpath.basename(name)))
+        and node.attributes.get("MATLAB_class") != "char"
+        and not name.startswith("#refs#")
     }
     candidates = {name: node for name, node in candidates.items() if len(node.shape or ()) > 1} or candidates
     if len(candidates) == 1:
@@ -86,6 +101,24 @@ def _find_only_array(container: Container, path: str, group: Node, exclude: Coll
         f"{container.get_name(path)} holds several arrays; append the name of one, as in "
         f"{container.get_name(next(iter(candidates)))}, or list those that are features in columns (--columns). "
         f"{_list_arrays(candidates)}"
+    )
+
+
+def _get_ome_levels(group: Node) -> dict[str, list[Any]]:
+    """Return the axes of each resolution level of an OME-Zarr image by its path, starting with the finest."""
+    attributes = group.attributes.get("ome", group.attributes)
+    images = attributes.get("multiscales") if isinstance(attributes, dict) else None
+    if not isinstance(images, list):
+        return {}
+    return {level["path"]: image.get("axes", []) for image in images for level in image.get("datasets", ())}
+
+
+def _read_ome_axes(container: Container, path: str, ndim: int) -> tuple[str, ...] | None:
+    parent, name = posixpath.split(path)
+    group = container.get_node(parent) if path and ndim > 1 else None
+    axes = _get_ome_levels(group).get(name, ()) if group else ()
+    return (
+        tuple(axis["name"] if isinstance(axis, dict) else axis for axis in axes) if axes and len(axes) == ndim else None
     )
 
 

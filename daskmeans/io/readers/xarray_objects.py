@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 
 from daskmeans.io.arrays.combined import describe_stack, stack_arrays
-from daskmeans.io.arrays.conventions import build_decoder, decode_array, get_units
+from daskmeans.io.arrays.conventions import (
+    VALID_RANGE_ATTRIBUTES,
+    build_decoder,
+    decode_array,
+    get_default_fill_value,
+    get_units,
+    unpack_valid_range,
+)
 from daskmeans.io.arrays.dask_graph import GraphArray, open_graph_array
 from daskmeans.io.arrays.stored import (
     Columns,
@@ -41,9 +48,16 @@ def is_loaded(data: Any) -> bool:
 def open_data_array(data: Any) -> StoredArray | GraphArray:
     name = "DataArray" if data.name is None else f"DataArray {data.name!r}"
     metadata = Metadata(format="xarray", coordinates=Coordinates.from_data_array(data), units=get_units(data.attrs))
+    attributes = {key: value for key, value in data.attrs.items() if key not in VALID_RANGE_ATTRIBUTES}
+    if "dtype" in data.encoding:
+        # Arithmetic drops the encoding but keeps the attributes, whose range then no longer describes the values.
+        attributes |= _get_valid_range(name, data)
+    implicit_missing = [
+        value for value in (np.nan, get_default_fill_value(data.dtype)) if value and data.dtype.kind == "f"
+    ]
     if data.chunks is not None:
         array = data.data
-        if decoder := build_decoder(name, data.dtype, data.attrs, is_nan_missing=True):
+        if decoder := build_decoder(name, data.dtype, attributes, implicit_missing):
             meta = np.ma.empty((0,) * array.ndim, decoder.dtype)
             array = array.map_blocks(decoder.decode_values, meta=meta, token="decode")
         return open_graph_array(array, name, metadata)
@@ -56,7 +70,13 @@ def open_data_array(data: Any) -> StoredArray | GraphArray:
         chunks = tuple(size if isinstance(size, int) else 1 for size in sizes)
         stored = BackendArray(name=name, shape=data.shape, dtype=data.dtype, chunks=chunks, variable=data.variable)
     stored.metadata = metadata
-    return decode_array(stored, data.attrs, is_nan_missing=True)
+    return decode_array(stored, attributes, implicit_missing)
+
+
+def _get_valid_range(name: str, data: Any) -> dict[str, Any]:
+    if "scale_factor" in data.attrs or "add_offset" in data.attrs:  # xarray has not unpacked the values.
+        return {key: data.attrs[key] for key in VALID_RANGE_ATTRIBUTES if key in data.attrs}
+    return unpack_valid_range(name, data.encoding | data.attrs, np.dtype(data.encoding["dtype"]))
 
 
 def open_dataset(dataset: Any, columns: Columns, exclude: Collection[str], has_feature_axis: bool) -> Any:

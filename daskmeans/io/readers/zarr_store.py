@@ -5,15 +5,13 @@ import math
 import os
 import posixpath
 import threading
-from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
+from urllib.parse import parse_qsl
 
 import numpy as np
 import zarr
-from zarr.core.array import get_array_metadata
-from zarr.core.sync import sync
 from zarr.errors import NodeNotFoundError, NodeTypeValidationError
 from zarr.storage import FsspecStore, LocalStore, StorePath, ZipStore
 
@@ -26,22 +24,17 @@ from daskmeans.io.arrays.stored import (
     get_fields,
     get_selection_shape,
 )
-from daskmeans.io.location import get_filesystem, is_local
+from daskmeans.io.location import get_filesystem, is_http, is_local, split_query
 from daskmeans.io.read_errors import translate_errors
-from daskmeans.io.readers import chunked
+from daskmeans.io.readers import chunked, zarr_internals
 from daskmeans.io.readers.container import Container, Node, describe_absent_chunks
 from daskmeans.io.readers.raw import read_raw
+from daskmeans.io.readers.zarr_inventory import ChunkInventory, list_chunks
 from daskmeans.io.source import BLOCK_BYTES, Metadata
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 
 _DECOMPRESSORS = {"zstd": chunked.decompress_zstd, "blosc": chunked.decompress_blosc, "zlib": chunked.decompress_zlib}
-# The fused pipeline has the least overhead per chunk.
-_CONFIGURATION = {
-    "codec_pipeline.path": "zarr.core.codec_pipeline.FusedCodecPipeline",
-    "array.rectilinear_chunks": True,
-}
-_configuration_lock = threading.Lock()
 _thread_state = threading.local()
 
 
@@ -50,38 +43,41 @@ class ZarrArray(StoredArray):
     """An array that zarr decodes."""
 
     array: zarr.Array
+    inventory: ChunkInventory
 
     def read(self, selection: Selection) -> np.ndarray:
-        with translate_errors(f"the chunks at {format_selection(selection)} of {self.name}"):
-            return np.asarray(self.array[selection])
+        try:
+            with translate_errors(f"the chunks at {format_selection(selection)} of {self.name}"):
+                values = np.asarray(self.array[selection])
+        finally:
+            self.inventory.check_files(selection)
+        self.inventory.check_values(self.array, selection, values)
+        return values
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class LocalZarrArray(StoredArray):
-    """A local array of regular C-order chunks with at most one compressor, read without zarr's copies.
+    """A local array of regular C-order chunks with at most one compressor, read without zarr's copies."""
 
-    `key_format` turns a chunk's grid index into its path below `directory`.
-    """
-
-    directory: str
-    key_format: str
+    inventory: ChunkInventory
     chunk_shape: tuple[int, ...]
     decompress: chunked.Decompressor | None
     fill_value: Any
 
     def read(self, selection: Selection) -> np.ndarray:
         out = np.empty(get_selection_shape(selection), self.dtype)
-        for index, overlap, destination in chunked.iterate_chunks(self.chunk_shape, selection):
-            key, target = self.key_format.format(*index), out[destination]
-            try:
-                self._read_chunk(f"{self.directory}/{key}", overlap, target)
-            except FileNotFoundError:
-                with translate_errors(self.name):
-                    os.stat(self.directory)  # noqa: PTH116
-                target[...] = self.fill_value
-            except Exception:
-                with translate_errors(f"chunk {key} of {self.name}"):
-                    raise
+        try:
+            for index, overlap, destination in chunked.iterate_chunks(self.chunk_shape, selection):
+                key, target = self.inventory.key_format.format(*index), out[destination]
+                try:
+                    self._read_chunk(f"{self.inventory.directory}/{key}", overlap, target)
+                except FileNotFoundError:
+                    target[...] = self.fill_value
+                except Exception:
+                    with translate_errors(f"chunk {key} of {self.name}"):
+                        raise
+        finally:
+            self.inventory.check_files(selection)
         return out
 
     def _read_chunk(self, path: str, overlap: Selection, target: np.ndarray) -> None:
@@ -108,8 +104,10 @@ def _read_into_thread_buffer(path: str) -> memoryview:
 
 
 class ZarrContainer(Container):
-    def __init__(self, store: Any, url: str) -> None:
-        self.store, self.url = store, url
+    """`url` only names the store in messages, unless `has_url`."""
+
+    def __init__(self, store: Any, url: str, has_url: bool = True) -> None:
+        self.store, self.url, self._has_url = store, url, has_url
         self._members: dict[str, Any] = {}
 
     @classmethod
@@ -119,8 +117,12 @@ class ZarrContainer(Container):
             store = ZipStore(url, mode="r") if url.lower().endswith(".zip") else LocalStore(url, read_only=True)
         else:
             get_filesystem(url)
-            chained_url = f"zip://::{url}" if url.lower().endswith(".zip") else url
-            store = FsspecStore.from_url(chained_url, {"use_listings_cache": False}, read_only=True)
+            base, query = split_query(url)
+            options = {"use_listings_cache": False} | ({"params": parse_qsl(query[1:], True)} if query else {})
+            if base.lower().endswith(".zip"):
+                store = FsspecStore.from_url(f"zip://::{url}", {"use_listings_cache": False}, read_only=True)
+            else:
+                store = FsspecStore.from_url(base, options, read_only=True)
         return cls(store, url)
 
     @classmethod
@@ -132,10 +134,10 @@ class ZarrContainer(Container):
         elif type(store) is ZipStore and store.read_only and store.path is not None:
             url = str(store.path.absolute())
             store = ZipStore(url, mode="r")
-        container = cls(store, url)
+        container = cls(store, url, has_url=store is not member.store)
         if isinstance(member, zarr.Array):
             store_path = StorePath(store, member.path)
-            container._members[member.path] = _build_array(member.metadata, store_path, member.config)
+            container._members[member.path] = zarr_internals.build_array(member.metadata, store_path, member.config)
         return container
 
     def get_node(self, path: str) -> Node | None:
@@ -149,8 +151,8 @@ class ZarrContainer(Container):
         dimensions = attributes.pop("_ARRAY_DIMENSIONS", None)
         if member.metadata.zarr_format == 3:
             dimensions = member.metadata.dimension_names
-        elif dimensions is not None and member.fill_value:
-            # In Zarr v2, xarray stores _FillValue as the fill value. 0 is also zarr's default, so it is data.
+        elif dimensions is not None and member.fill_value is not None:
+            # In Zarr v2, xarray stores _FillValue as the fill value.
             attributes.setdefault("_FillValue", member.fill_value)
         if member.dtype.kind == "f" and isinstance(encoded := attributes.get("_FillValue"), str):
             # In Zarr v3, xarray stores it as the base64 form of a float64.
@@ -161,8 +163,15 @@ class ZarrContainer(Container):
         return Node(attributes, member.shape, member.dtype.kind in "biuf", tuple(dimensions) if is_named else None)
 
     def list_children(self, path: str) -> list[str]:
+        if is_http(self.url) and (
+            consolidated := getattr(getattr(self._open_member(""), "metadata", None), "consolidated_metadata", None)
+        ):
+            return [
+                posixpath.basename(key) for key in consolidated.flattened_metadata if posixpath.dirname(key) == path
+            ]
         with translate_errors(self.get_name(path)), suppress(FileNotFoundError, NotADirectoryError):
-            return [name for name in sync(_collect(self.store.list_dir(path))) if name and name not in METADATA_FILES]
+            names = zarr_internals.collect_keys(self.store.list_dir(path))
+            return [name for name in names if name and name not in METADATA_FILES]
         return []
 
     def open_stored(self, path: str) -> StoredArray:
@@ -171,6 +180,9 @@ class ZarrContainer(Container):
         is_sharded = any(codec["name"] == "sharding_indexed" for codec in array.metadata.to_dict().get("codecs", ()))
         if is_sharded and not _is_rectilinear(array) and get_byte_count(array.shards, array.dtype) <= 2 * BLOCK_BYTES:
             chunks = array.shards
+        write_chunks = array.write_chunk_sizes if _is_rectilinear(array) else array.shards or array.chunks
+        inventory = list_chunks(array, name, write_chunks, self.url if self._has_url else None)
+        count, unit = math.prod(inventory.grid_shape), "shards" if is_sharded else "chunks"
         stored = ZarrArray(
             name=name,
             shape=array.shape,
@@ -178,9 +190,10 @@ class ZarrContainer(Container):
             chunks=chunks,
             metadata=Metadata(
                 format=f"Zarr v{array.metadata.zarr_format}" + ", sharded" * is_sharded,
-                notes=self._count_absent_chunks(array, name, "shards" if is_sharded else "chunks"),
+                notes=describe_absent_chunks(name, inventory.stored_count, count, unit, array.fill_value),
             ),
             array=array,
+            inventory=inventory,
         )
         local = _open_local_array(stored)
         # An edge chunk decodes to the full chunk shape.
@@ -193,37 +206,14 @@ class ZarrContainer(Container):
             store_path, self._members[path] = StorePath(self.store, path), None
             with translate_errors(self.get_name(path)), suppress(NodeNotFoundError, FileNotFoundError):
                 try:
-                    self._members[path] = _build_array(sync(get_array_metadata(store_path, None)), store_path)
+                    self._members[path] = zarr_internals.open_array(store_path)
                 except NodeNotFoundError, NodeTypeValidationError:
                     self._members[path] = zarr.Group.open(store_path, None)
         return self._members[path]
 
-    def _count_absent_chunks(self, array: zarr.Array, name: str, unit: str) -> tuple[str, ...]:
-        if not self.store.supports_listing or name.startswith(("http://", "https://")):
-            return ()
-        with translate_errors(name):
-            if type(self.store) is LocalStore:
-                names = [file for _, _, files in os.walk(self.store.root / array.path) for file in files]
-            else:
-                prefix = f"{array.path}/" if array.path else ""
-                names = [posixpath.basename(key) for key in sync(_collect(self.store.list_prefix(prefix)))]
-        stored_count = sum(file[-1:].isdecimal() or file == "c" for file in names)
-        count = math.prod(map(len, array.write_chunk_sizes)) if array.size else 0
-        return describe_absent_chunks(name, stored_count, count, unit, array.fill_value)
-
 
 def open_container(url: str) -> AbstractContextManager[ZarrContainer]:
     return nullcontext(ZarrContainer.from_url(url))
-
-
-def _build_array(metadata: Any, store_path: StorePath, config: Any = None) -> zarr.Array:
-    # zarr's configuration is global, and binds when an array is constructed.
-    with _configuration_lock, zarr.config.set(_CONFIGURATION):
-        return zarr.Array(zarr.AsyncArray(metadata, store_path, config))
-
-
-async def _collect(keys: AsyncIterator[str]) -> list[str]:
-    return [key async for key in keys]
 
 
 def _is_rectilinear(array: Any) -> bool:
@@ -234,7 +224,7 @@ def _open_local_array(stored: ZarrArray) -> LocalZarrArray | None:
     """Return the direct reader for `stored`, if its store, grid and codecs allow one."""
     array: Any = stored.array
     is_regular = array.ndim and array.dtype.kind in "biuf" and not _is_rectilinear(array)
-    if type(array.store) is not LocalStore or not is_regular or not array.config.read_missing_chunks:
+    if stored.inventory.directory is None or not is_regular or not array.config.read_missing_chunks:
         return None
     document, dtype = array.metadata.to_dict(), array.dtype
     if array.metadata.zarr_format == 2:
@@ -254,8 +244,7 @@ def _open_local_array(stored: ZarrArray) -> LocalZarrArray | None:
         stored = replace(stored, chunks=(1,) * array.ndim)
     return LocalZarrArray(
         **get_fields(stored),
-        directory=str(array.store.root / array.path),
-        key_format=array.metadata.encode_chunk_key((0,) * array.ndim).replace("0", "{}"),
+        inventory=stored.inventory,
         chunk_shape=array.chunks,
         decompress=_DECOMPRESSORS[compressors[0]] if compressors else None,
         fill_value=0 if array.fill_value is None else array.fill_value,

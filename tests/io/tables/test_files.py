@@ -174,7 +174,9 @@ def test_delta_table_has_its_current_rows(tmp_path):
     added = pa.table({"x": [4.0, 5], "day": [3, None], "site": ["c", None], "y": [7.0, 8]})
     deltalake.write_deltalake(path, added, mode="append", schema_mode="merge")
     deltalake.DeltaTable(path).delete("x = 2")
-    expected = deltalake.DeltaTable(path).to_pandas(engine="datafusion")[["x", "day", "y"]].sort_values("x").to_numpy("f8")
+    expected = (
+        deltalake.DeltaTable(path).to_pandas(engine="datafusion")[["x", "day", "y"]].sort_values("x").to_numpy("f8")
+    )
     rows = np.ma.filled(open_array(path, columns=["x", "day", "y"]).compute(), np.nan)
     np.testing.assert_array_equal(rows[rows[:, 0].argsort()], expected)
     for files in (path / "**/*.parquet", path / "day=1", tmp_path):
