@@ -1,8 +1,7 @@
 """Tables that yield Arrow columns, and the conversion of those to NumPy."""
 
-import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +20,7 @@ from daskmeans.io.tables.schema import (
     describe_strings,
     merge_schemas,
 )
-from daskmeans.io.tables.table import Table, join_columns
+from daskmeans.io.tables.table import Table
 
 pa = import_extra("pyarrow", "tables")
 
@@ -41,8 +40,10 @@ class ArrowBackedTable(Table):
         table = self.read_stored(rows, list(schema))
         return [convert_column(table[name], column, name, rows.start) for name, column in schema.items()]
 
-    def read_rows(self, rows: slice, schema: Schema, dtype: np.dtype) -> Any:
-        return join_columns(self.read_columns(rows, schema), dtype, allocate_array)
+    def iterate_stored(self, rows: slice, names: Sequence[str]) -> Iterator[tuple[str, Any]]:
+        """Yield the name and values of each column of ``read_stored``."""
+        table = self.read_stored(rows, names)
+        return ((name, table[name]) for name in names)
 
     def read_arrow(self, rows: slice, arrow_schema: Any) -> Any:
         return cast_table(self.read_stored(rows, arrow_schema.names), arrow_schema)
@@ -69,11 +70,6 @@ def open_arrow_table(table: Any, name: str) -> MemoryArrowTable:
         is_in_memory=True,
         table=table,
     )
-
-
-def allocate_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Allocate from Arrow's pool, which reuses pages that a Dask worker's ``malloc`` would return to the system."""
-    return np.frombuffer(pa.allocate_buffer(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
 
 
 def select_fields(arrow_schema: Any, names: Sequence[str]) -> Any:

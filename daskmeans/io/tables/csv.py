@@ -1,17 +1,21 @@
 """Delimited text, parsed by pyarrow in byte ranges of whole rows."""
 
+import os
 import re
+import shutil
 from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from gzip import GzipFile
+from tempfile import TemporaryFile
 from typing import IO, Any, Self
 
 import numpy as np
 
 from daskmeans.io.arrays.chunking import intersect_chunks
 from daskmeans.io.extras import import_extra
-from daskmeans.io.location import open_file, split_query
+from daskmeans.io.location import get_filesystem, is_http, open_file, split_query
 from daskmeans.io.source import BLOCK_BYTES
 from daskmeans.io.tables.arrow import ArrowBackedTable, describe_type, pa, sample_values
 from daskmeans.io.tables.csv_layout import CsvLayout, detect_layout
@@ -31,6 +35,8 @@ compute = import_extra("pyarrow.compute", "tables")
 
 # pyarrow parses fastest in pieces that fit the cache, but no row may be longer than a piece.
 _PARSER_BLOCK_BYTES = 2**20
+# Each thread of the scan holds a range and its table, about 50 MiB.
+_MAX_SCAN_THREAD_COUNT = 4
 _TOTAL_LABEL = re.compile(r"\W*(grand |sub)?(totals?|sum|summe|gesamt|totale|totaal)\b", re.IGNORECASE)
 # With fewer rows above it, a last row can equal their sum by chance.
 _MIN_TOTALED_ROW_COUNT = 8
@@ -43,6 +49,7 @@ class CsvTable(ArrowBackedTable):
     layout: CsvLayout
     offsets: tuple[int, ...]
     range_rows: tuple[int, ...]
+    supports_ranges: bool
 
     def keep_verbatim(self, names: Collection[str]) -> Self:
         return replace(self, schema={name: TEXT if name in names else item for name, item in self.schema.items()})
@@ -56,7 +63,7 @@ class CsvTable(ArrowBackedTable):
     def read_stored(self, rows: slice, names: Sequence[str]) -> Any:
         arrow_schema = self.get_arrow_schema(names)
         tables = []
-        with _open_text(self.name) as file:
+        with _open_text(self.name, self.supports_ranges) as file:
             for index, overlap, _ in intersect_chunks(self.range_rows, rows):
                 file.seek(self.offsets[index])
                 table = _parse(file.read(self.offsets[index + 1] - self.offsets[index]), self.layout, arrow_schema)
@@ -68,20 +75,20 @@ class CsvTable(ArrowBackedTable):
 
 def open_csv(url: str) -> CsvTable:
     """Scan the file once for its row counts and column types."""
-    with _open_text(url) as file:
+    supports_ranges = _supports_ranges(url)
+    with _open_text(url, supports_ranges) as file:
         layout = detect_layout(file)
         offsets = [file.seek(layout.data_offset)]
         range_rows: list[int] = []
         profiles = {name: _ColumnProfile(layout.decimal_separator) for name in layout.names}
         last_row: dict[str, Any] = {}
-        for data in _iterate_ranges(file, layout):
-            table = _parse(data, layout)
+        for byte_count, table in _parse_ranges(file, layout):
             for name, profile in profiles.items():
                 profile.add_values(table[name], sum(range_rows))
             last_row = _get_last_row(table) or last_row
-            offsets.append(offsets[-1] + len(data))
+            offsets.append(offsets[-1] + byte_count)
             range_rows.append(len(table))
-        is_compressed = isinstance(file, GzipFile)
+        is_sequential = isinstance(file, GzipFile) or not supports_ranges
     row_count = sum(range_rows)
     _check_total_row(last_row, profiles, row_count)
     note = f"The first row of {url} has numbers, so it is read as data, not as column names."
@@ -92,14 +99,15 @@ def open_csv(url: str) -> CsvTable:
             name: item.describe_column() if row_count else Column(np.dtype(float)) for name, item in profiles.items()
         },
         row_count=row_count,
-        # Seeking in a gzip stream decompresses everything before the offset.
-        row_chunks=(row_count,) if is_compressed or not row_count else tuple(range_rows),
+        # A seek in a gzip stream or a download reads everything before the offset.
+        row_chunks=(row_count,) if is_sequential or not row_count else tuple(range_rows),
         has_names=layout.has_header,
         notes=() if layout.has_header else (note,),
         opening_passes=1.0,
         layout=layout,
         offsets=tuple(offsets),
         range_rows=tuple(range_rows),
+        supports_ranges=supports_ranges,
     )
 
 
@@ -188,10 +196,35 @@ def _check_total_row(last_row: dict[str, Any], profiles: dict[str, _ColumnProfil
         )
 
 
-@contextmanager
-def _open_text(url: str) -> Iterator[Any]:
+def _supports_ranges(url: str) -> bool:
+    """Whether the file can be read from any offset. HTTP servers that export a table on request send it only whole."""
+    if not is_http(url):
+        return True
     with open_file(url) as file:
-        yield GzipFile(fileobj=file) if split_query(url)[0].lower().endswith(".gz") else file
+        try:
+            file.seek(1)
+            file.read(1)
+        except ValueError:
+            return False
+    return True
+
+
+@contextmanager
+def _open_text(url: str, supports_ranges: bool) -> Iterator[Any]:
+    with open_file(url) if supports_ranges else TemporaryFile() as file:
+        if not supports_ranges:
+            with get_filesystem(url)[0].open(url, "rb", block_size=0) as download:
+                shutil.copyfileobj(download, file)
+            file.seek(0)
+        yield GzipFile(fileobj=file, mode="rb") if split_query(url)[0].lower().endswith(".gz") else file
+
+
+def _parse_ranges(file: IO[bytes], layout: CsvLayout) -> Iterator[tuple[int, Any]]:
+    """Yield the length in bytes and the Arrow table of each range of the rest of `file`."""
+    thread_count = min(os.process_cpu_count() or 1, _MAX_SCAN_THREAD_COUNT)
+    with ThreadPoolExecutor(thread_count) as executor:
+        ranges = _iterate_ranges(file, layout)
+        yield from executor.map(lambda data: (len(data), _parse(data, layout)), ranges, buffersize=thread_count)
 
 
 def _iterate_ranges(file: IO[bytes], layout: CsvLayout) -> Iterator[bytes]:
@@ -243,7 +276,7 @@ def _parse(data: bytes, layout: CsvLayout, arrow_schema: Any = None) -> Any:
         newlines_in_values=b'"' in data,
         invalid_row_handler=handle_invalid_row,
     )
-    # pyarrow's threads can hold the Python callback past an error, and then block the interpreter's exit.
+    # pyarrow's own threads outlive a failed call, and one that still holds a Python object can block the exit.
     reading = arrow_csv.ReadOptions(column_names=layout.names, use_threads=False, block_size=_choose_block_bytes(data))
     try:
         table = arrow_csv.read_csv(pa.BufferReader(data), reading, parsing, conversion)

@@ -1,8 +1,9 @@
 """The files of one source as one table, whose columns are matched by name."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple, Self
 from urllib.parse import unquote
@@ -16,15 +17,13 @@ from daskmeans.io.read_errors import translate_errors
 from daskmeans.io.readers.discovery import map_files
 from daskmeans.io.tables.arrow import (
     ArrowBackedTable,
-    allocate_array,
-    cast_table,
     convert_column,
     describe_array,
     pa,
     unify_schemas,
 )
 from daskmeans.io.tables.schema import EMPTY, Schema, merge_schemas
-from daskmeans.io.tables.table import Table, concatenate_blocks, join_columns
+from daskmeans.io.tables.table import Table, concatenate_blocks
 from daskmeans.io.versions import FileVersion
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -38,23 +37,21 @@ class _Part(NamedTuple):
     partition_values: dict[str, Any]
     is_hive: bool = False
 
-    @contextmanager
-    def read(self, rows: slice, names: Sequence[str]) -> Iterator[dict[str, Any]]:
-        """Yield the Arrow arrays of `names`. Errors, also those of the enclosed conversion, name the file."""
+    def iterate_columns(
+        self, rows: slice, names: Collection[str], convert: Callable[[str, Any], Any]
+    ) -> Iterator[tuple[str, Any]]:
+        """Yield each of `names`, in any order, with ``convert(name, values)`` of its Arrow array."""
         subject = f"rows {rows.start}:{rows.stop} of {self.table.name}"
-        with translate_errors(subject, requires_errno=True):
-            stored_names = [name for name in names if name in self.table.schema]
-            with self.version.verify():
-                stored = self.table.read_stored(rows, stored_names) if stored_names else None
-            yield {
-                name: stored[name]
-                if stored is not None and name in self.table.schema
-                else pa.repeat(self.partition_values.get(name), rows.stop - rows.start)
-                for name in names
-            }
+        with self.version.verify(), translate_errors(subject, requires_errno=True):
+            if stored_names := [name for name in names if name in self.table.schema]:
+                for name, values in self.table.iterate_stored(rows, stored_names):
+                    yield name, convert(name, values)
+            for name in names:
+                if name not in self.table.schema:
+                    yield name, convert(name, pa.repeat(self.partition_values.get(name), rows.stop - rows.start))
 
     def get_arrow_schema(self, names: Sequence[str]) -> Any:
-        with translate_errors(self.table.name, requires_errno=True), self.version.verify():
+        with self.version.verify(), translate_errors(self.table.name, requires_errno=True):
             stored = self.table.get_arrow_schema([name for name in names if name in self.table.schema])
         return pa.schema(
             stored.field(name).with_nullable(True)
@@ -76,35 +73,46 @@ class FileTable(Table):
         return tuple((part.table.name, part.table.row_count) for part in self.parts)
 
     def read_columns(self, rows: slice, schema: Schema) -> list[Any]:
-        pieces = []
-        for part, overlap in self._find_parts(rows):
-            with part.read(overlap, list(schema)) as arrays:
-                pieces.append(
-                    [convert_column(arrays[name], item, name, overlap.start) for name, item in schema.items()]
-                )
-        return [concatenate_blocks(column) for column in zip(*pieces, strict=True)]
+        pieces: dict[str, list[Any]] = {name: [] for name in schema}
+        for _, name, values in self.iterate_pieces(rows, schema):
+            pieces[name].append(values)
+        return list(map(concatenate_blocks, pieces.values()))
 
-    def read_rows(self, rows: slice, schema: Schema, dtype: np.dtype) -> Any:
-        return join_columns(self.read_columns(rows, schema), dtype, allocate_array)
+    def iterate_pieces(self, rows: slice, schema: Schema) -> Iterator[tuple[slice, str, Any]]:
+        for part, overlap, target in self._find_parts(rows):
+            for name, values in part.iterate_columns(overlap, schema, partial(_convert_column, schema, overlap.start)):
+                yield target, name, values
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """Allocate from Arrow's pool, which reuses pages that a Dask worker's ``malloc`` returns to the system."""
+        return np.frombuffer(pa.allocate_buffer(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
 
     def get_arrow_schema(self, names: Sequence[str]) -> Any:
         parts = [part for part in self.parts if part.table.row_count] or self.parts[:1]
         return unify_schemas(self.name, [part.get_arrow_schema(names) for part in parts])
 
     def read_arrow(self, rows: slice, arrow_schema: Any) -> Any:
-        tables = []
-        for part, overlap in self._find_parts(rows):
-            with part.read(overlap, arrow_schema.names) as arrays:
-                tables.append(cast_table(arrays, arrow_schema))
-        return pa.concat_tables(tables)
+        def cast_column(name: str, values: Any) -> Any:
+            return values.cast(arrow_schema.field(name).type)
+
+        parts = self._find_parts(rows)
+        return pa.concat_tables(
+            pa.table(dict(part.iterate_columns(overlap, arrow_schema.names, cast_column)), arrow_schema)
+            for part, overlap, _ in parts
+        )
 
     def keep_verbatim(self, names: Collection[str]) -> Self:
         parts = [part._replace(table=part.table.keep_verbatim(names)) for part in self.parts]
         return replace(self, parts=parts, schema=_merge_parts(parts))
 
-    def _find_parts(self, rows: slice) -> list[tuple[_Part, slice]]:
-        overlaps = [(self.parts[index], overlap) for index, overlap, _ in intersect_chunks(self.lengths, rows)]
-        return overlaps or [(self.parts[0], slice(0, 0))]
+    def _find_parts(self, rows: slice) -> list[tuple[_Part, slice, slice]]:
+        """Return each part that `rows` overlaps, with the overlap within the part and within `rows`."""
+        overlaps = list(intersect_chunks(self.lengths, rows)) or [(0, slice(0, 0), slice(0, 0))]
+        return [(self.parts[index], overlap, target) for index, overlap, target in overlaps]
+
+
+def _convert_column(schema: Schema, first_row: int, name: str, values: Any) -> Any:
+    return convert_column(values, schema[name], name, first_row)
 
 
 def open_file_table(name: str, locations: Sequence[Location]) -> FileTable:
@@ -139,8 +147,8 @@ def _list_files(location: Location) -> list[tuple[str, str, dict[str, Any]]]:
 
 
 def _open_part(url: str, format_name: str, partition_values: dict[str, Any]) -> _Part:
+    version = FileVersion.from_url(url)
     with translate_errors(url, requires_errno=True):
-        version = FileVersion.from_url(url)
         return _Part(FORMATS[format_name].load_reader()(url), version, partition_values)
 
 

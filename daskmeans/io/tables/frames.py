@@ -26,7 +26,7 @@ from daskmeans.io.tables.schema import (
     find_non_number,
     measure_number_share,
 )
-from daskmeans.io.tables.table import Table, join_columns
+from daskmeans.io.tables.table import Table
 
 _NUMBER_TYPES = (Real, Decimal, np.bool_)
 _VECTOR_TYPES = (list, tuple, np.ndarray)
@@ -48,7 +48,7 @@ class FrameTable(Table):
             # pandas can hold columns of one dtype as a matrix, of which this is a view.
             frame = self.frame.iloc[rows]
             return (frame if list(schema) == list(self.schema) else frame[list(schema)]).to_numpy(dtype)
-        return join_columns(self.read_columns(rows, schema), dtype)
+        return super().read_rows(rows, schema, dtype)
 
     def get_arrow_schema(self, names: Sequence[str]) -> Any:
         from daskmeans.io.tables.arrow import pa
@@ -73,7 +73,7 @@ def convert_to_frame(data: Any) -> tuple[Any, bool, bool]:
 
         is_column = isinstance(data, pa.Array | pa.ChunkedArray)
         return pa.table({"values": data} if is_column else data), is_column, not is_column
-    if nw.dependencies.is_into_series(data):
+    if not nw.dependencies.is_pandas_dataframe(data) and nw.dependencies.is_into_series(data):
         series = nw.from_native(data, series_only=True)
         return series.alias(series.name or "values").to_frame().to_native(), True, bool(series.name)
     return data, False, True

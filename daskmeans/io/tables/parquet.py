@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import islice
+from itertools import batched, islice
 from typing import Any
 from uuid import uuid4
 
@@ -17,6 +17,7 @@ from daskmeans.io.tables.arrow import (
     is_spark_vector,
     mark_index_columns,
     measure_vector_length,
+    pa,
     select_fields,
 )
 from daskmeans.io.tables.schema import (
@@ -35,6 +36,8 @@ pq = import_extra("pyarrow.parquet", "tables")
 
 # Parsing a footer for each of its row groups would take quadratic time. Tasks work through few files at a time.
 _CACHED_FOOTER_COUNT = 4
+# Columns are decoded a few at a time, so that they are still in the CPU cache when they are copied into a block.
+_BATCH_VALUE_COUNT = 2**19
 # Rows to decode at a time in search of the first vector.
 _PROBE_ROW_COUNT = 64
 
@@ -50,10 +53,18 @@ class ParquetTable(ArrowBackedTable):
             return select_fields(file.schema_arrow, names)
 
     def read_stored(self, rows: slice, names: Sequence[str]) -> Any:
+        return pa.table(dict(self.iterate_stored(rows, names)))
+
+    def iterate_stored(self, rows: slice, names: Sequence[str]) -> Iterator[tuple[str, Any]]:
         overlaps = list(intersect_chunks(self.row_chunks, rows))
+        groups, row_count = [index for index, *_ in overlaps], rows.stop - rows.start
+        # One call for all columns lets pyarrow merge its requests to a remote file.
+        batch_size = max(_BATCH_VALUE_COUNT // max(row_count, 1), 1) if is_local(self.name) else len(names)
         with _open_parquet(self.name, _read_footer(self.name, self.token)) as file:
-            table = file.read_row_groups([index for index, *_ in overlaps], list(names), use_threads=False)
-        return table.slice(overlaps[0][1].start if overlaps else 0, rows.stop - rows.start)
+            for batch in batched(names, batch_size, strict=False):
+                table = file.read_row_groups(groups, list(batch), use_threads=False)
+                for name in batch:
+                    yield name, table[name].slice(overlaps[0][1].start if overlaps else 0, row_count)
 
 
 def open_parquet(url: str) -> ParquetTable:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ _IDENTIFIER_NAME = re.compile(
 )
 # Such names also denote measurements, as in uv_index, so the values must be distinct too.
 _POSSIBLE_IDENTIFIER_NAME = re.compile(r"(.* )?(idx|index|key|no|nr|number|code)")
-_DATE_NAME = re.compile(r"(.* )?date( .*)?|.* (at|on)|dob|birthday|created|updated|joined|signup")
+_DATE_NAME = re.compile(r"(.* )?date( .*)?|.* (at|on|since)|dob|birthday|created|updated|joined|registered|signup")
 # The names under which pandas and Dask save a row index.
 _ROW_INDEX_NAME = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__|level_0")
 
@@ -33,6 +34,9 @@ _SAMPLE_ROW_COUNT = 10_000
 _MIN_DISTINCT_SHARE = 0.9
 # Spreadsheets count days from 1900; these are the years 1927 to 2064.
 _SERIAL_DATE_RANGE = (10_000, 60_000)
+
+# Calls such as partial_fit open frames with the same names over and over.
+_CACHED_NAME_COUNT = 2**12
 
 _IDENTIFIER, _SERIAL_DATE = "identifier", "date"
 
@@ -158,14 +162,11 @@ def _find_label_columns(table: Table, schema: Schema) -> dict[str, str]:
     """Return the columns of `schema` whose numbers are identifiers or spreadsheet dates, each with which it is."""
     reasons, undecided = {}, {}
     for name, column in schema.items():
-        words = " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)).lower()
-        if column.dtype.kind == "b":
+        if column.dtype.kind == "b" or (words := _split_label_name(name)) is None:
             continue
         if _IDENTIFIER_NAME.fullmatch(words) and column.dtype.kind != "f":
             reasons[name] = _IDENTIFIER
-        elif column.is_numeric and any(
-            pattern.fullmatch(words) for pattern in (_IDENTIFIER_NAME, _POSSIBLE_IDENTIFIER_NAME, _DATE_NAME)
-        ):
+        elif column.is_numeric:
             undecided[name] = words
     if undecided and table.row_count:
         rows = slice(0, min(table.row_count, _SAMPLE_ROW_COUNT))
@@ -174,6 +175,14 @@ def _find_label_columns(table: Table, schema: Schema) -> dict[str, str]:
             if reason := _classify_sample(words, np.ma.compressed(sample)):
                 reasons[name] = reason
     return reasons
+
+
+@lru_cache(_CACHED_NAME_COUNT)
+def _split_label_name(name: str) -> str | None:
+    """Return the words of `name` if it can denote an identifier or a date."""
+    words = " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)).lower()
+    patterns = (_IDENTIFIER_NAME, _POSSIBLE_IDENTIFIER_NAME, _DATE_NAME)
+    return words if any(pattern.fullmatch(words) for pattern in patterns) else None
 
 
 def _classify_sample(words: str, values: np.ndarray) -> str | None:

@@ -1,8 +1,9 @@
 """The interface of tables, and its adapters to ``StoredArray``."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise, starmap
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -50,8 +51,33 @@ class Table(ABC):
         """Return `rows` of the columns of `schema` in its dtypes, masked where null. A vector column is 2-D."""
 
     def read_rows(self, rows: slice, schema: Schema, dtype: np.dtype) -> Any:
-        """Return `rows` of the numeric columns of `schema` side by side."""
-        return join_columns(self.read_columns(rows, schema), dtype)
+        """Return `rows` of the numeric columns of `schema` side by side, masked over NaN where null."""
+        if len(schema) == 1:
+            (values,) = self.read_columns(rows, schema)
+            values = values if values.ndim == 2 else values[:, np.newaxis]
+            if np.ma.isMaskedArray(values):
+                return mask_values(values.data.astype(dtype), np.ma.getmaskarray(values))
+            return values.astype(dtype, copy=False)
+        edges = [0, *accumulate(column.vector_length or 1 for column in schema.values())]
+        spans = dict(zip(schema, starmap(slice, pairwise(edges)), strict=True))
+        # Column-major order makes the copy of each column contiguous.
+        result = self.allocate((edges[-1], rows.stop - rows.start), dtype).T
+        mask = None
+        for target, name, values in self.iterate_pieces(rows, schema):
+            values = values if values.ndim == 2 else values[:, np.newaxis]
+            result[target, spans[name]] = np.ma.getdata(values)
+            if np.ma.is_masked(values):
+                mask = np.zeros_like(result, bool) if mask is None else mask
+                mask[target, spans[name]] = values.mask
+        return result if mask is None else mask_values(result, mask)
+
+    def iterate_pieces(self, rows: slice, schema: Schema) -> Iterator[tuple[slice, str, Any]]:
+        """Yield the values of ``read_columns`` in pieces, each with its range within `rows` and its column."""
+        for name, values in zip(schema, self.read_columns(rows, schema), strict=True):
+            yield slice(None), name, values
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        return np.empty(shape, dtype)
 
     @abstractmethod
     def get_arrow_schema(self, names: Sequence[str]) -> Any:
@@ -102,19 +128,3 @@ def concatenate_blocks(blocks: Sequence[Any]) -> Any:
 
         return vstack(blocks, format="csr")
     return (np.ma if any(map(np.ma.isMaskedArray, blocks)) else np).concatenate(blocks)
-
-
-def join_columns(columns: list[Any], dtype: np.dtype, allocate: Callable[..., np.ndarray] = np.empty) -> Any:
-    """Return 1-D and 2-D `columns` side by side, masked with NaN where they are masked.
-
-    `allocate` takes a shape and a dtype, and returns a C-contiguous array.
-    """
-    if not isinstance(columns[0], np.ndarray):
-        return columns[0]  # A column of sparse vectors is the only feature column.
-    pieces = [column if column.ndim == 2 else column[:, np.newaxis] for column in columns]
-    is_masked = any(map(np.ma.is_masked, pieces))
-    if len(pieces) == 1 and not is_masked:
-        return (pieces[0].data if np.ma.isMaskedArray(pieces[0]) else pieces[0]).astype(dtype, copy=False)
-    values = allocate((sum(piece.shape[1] for piece in pieces), len(pieces[0])), dtype).T
-    np.concatenate([np.ma.getdata(piece) for piece in pieces], axis=1, out=values, casting="unsafe")
-    return mask_values(values, np.hstack([np.ma.getmaskarray(piece) for piece in pieces])) if is_masked else values

@@ -1,6 +1,8 @@
 import csv
 import gzip
 import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pandas as pd
@@ -134,18 +136,22 @@ def test_glob_of_compressed_and_empty_files(tmp_path):
     assert_rows_equal(open_source(tmp_path / "*"), VALUES)
 
 
-def test_parsing_calls_python_only_on_the_calling_thread(tmp_path, monkeypatch):
-    """A pyarrow thread that waits for the interpreter at exit blocks the process forever."""
+def test_failed_scan_uses_no_thread_of_pyarrow(tmp_path, monkeypatch):
+    """Such a thread outlives the call, and can wait for the interpreter while the process exits."""
     from daskmeans.io.tables.csv import arrow_csv
 
-    threads, parse_options = set(), arrow_csv.ParseOptions
-
-    def record_thread(*, invalid_row_handler, **options):
-        return parse_options(
-            invalid_row_handler=lambda row: threads.add(threading.get_ident()) or invalid_row_handler(row), **options
-        )
-
-    monkeypatch.setattr(arrow_csv, "ParseOptions", record_thread)
+    calls, read_csv = [], arrow_csv.read_csv
+    monkeypatch.setattr(arrow_csv, "read_csv", lambda *arguments: calls.append(arguments[1]) or read_csv(*arguments))
     with pytest.raises(ValueError, match="field"):
         open_text(tmp_path, TEXT + "end\n")
-    assert threads == {threading.get_ident()}
+    assert [options.use_threads for options in calls] == [False]
+
+
+def test_server_without_range_requests(tmp_path):
+    (tmp_path / "a.csv").write_text(TEXT)
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            assert_rows_equal(open_source(f"http://127.0.0.1:{server.server_port}/a.csv?download=1"), VALUES)
+        finally:
+            server.shutdown()

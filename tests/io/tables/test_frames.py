@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from daskmeans.io.opening import open_source, open_weights
+from daskmeans.io.tables.kept_columns import open_kept_columns
 from daskmeans.io.tables.opening import map_frame_rows
 from tests.io.reading import assert_rows_equal, make_values
 
@@ -136,6 +137,16 @@ def test_rows_of_a_shuffled_frame_keep_their_weights_and_labels(shuffled_frame):
     result = shuffled_frame.assign(label=labels)[["x", "label"]].compute()
     assert (len(result), result["label"].dtype) == (300, np.int32)
     np.testing.assert_array_equal(result["label"], result["x"] * 2)
+
+
+def test_rows_of_a_shuffled_frame_keep_their_columns_on_a_cluster(client):
+    left, right = (
+        dd.from_dict({"key": np.arange(200)[::step], name: np.arange(200.0)[::step]}, 4)
+        for name, step in (("x", 1), ("y", -1))
+    )
+    source = open_source(left.merge(right, on="key"), columns=["x"])
+    kept = pa.concat_tables(dask.compute(*open_kept_columns(source, ["y"]).to_delayed()))
+    np.testing.assert_array_equal(source.to_dask().compute()[:, 0], kept["y"])
 
 
 def test_shuffle_without_a_stable_order_is_refused():
