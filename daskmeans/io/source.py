@@ -157,11 +157,11 @@ class Source(Metadata, ABC):
         """Whether the caller's process holds the rows. Per-row results are then NumPy arrays."""
         return False
 
-    def prepare(self, thread_count: int | None = None) -> Source:
+    def prepare(self, memory_limit: float | None = None) -> Source:
         """Return a source with the same blocks that reads them efficiently. Call this once, before the first read.
 
         Chunks that hold few features of many rows are copied to a temporary store, which lasts as long as the result
-        and the lazy arrays made from it. Without a cluster, at most `thread_count` threads copy.
+        and the lazy arrays made from it. `memory_limit` is the bytes by which this process may grow meanwhile.
         """
         return self
 

@@ -58,14 +58,14 @@ class ArraySource(ReadableSource):
 
         return build_lazy_array(self.array, self._read_block, (*self.row_chunks, (self.feature_count,)))
 
-    def prepare(self, thread_count: int | None = None) -> Source:
+    def prepare(self, memory_limit: float | None = None) -> Source:
         if self.rechunking_plan is None:
             return self
         from daskmeans.io.arrays.lazy import build_lazy_array
 
         order = (*self.feature_axes, *get_row_axes(len(self.array.shape), self.feature_axes))
         array = broadcast_array(self.array, tuple(np.argsort(order).tolist()), tuple(map(sum, self.rechunking_plan)))
-        return rechunk_source(self, build_lazy_array(array, array.read, self.rechunking_plan), thread_count)
+        return rechunk_source(self, build_lazy_array(array, array.read, self.rechunking_plan), memory_limit)
 
     def _read_block(self, region: Region) -> Any:
         """Read the rows that the leading slices of `region` select, with the features on one last axis."""
@@ -121,12 +121,12 @@ def build_array_source(array: StoredArray, feature_axes: tuple[int, ...]) -> Arr
     )
 
 
-def rechunk_source(source: Source, array: da.Array, thread_count: int | None) -> Source:
+def rechunk_source(source: Source, array: da.Array, memory_limit: float | None) -> Source:
     """Return `source` with the values of `array`, whose feature axes come first, rechunked into its blocks."""
     from daskmeans.io.arrays.rechunking import rechunk_rows
 
     with redact_errors():
-        rechunked = rechunk_rows(array, source.name, source.row_chunks, thread_count)
+        rechunked = rechunk_rows(array, source.name, source.row_chunks, memory_limit)
     fields = {name: getattr(source, name) for name in Source.__dataclass_fields__}
     fields |= {"opening_passes": source.opening_passes + 1, "dtype": rechunked.dtype}
     feature_axes = tuple(range(len(source.feature_shape)))

@@ -61,8 +61,8 @@ class DaskSource(GraphSource):
 
     rechunking_input: da.Array | None
 
-    def prepare(self, thread_count: int | None = None) -> Source:
-        return self if self.rechunking_input is None else rechunk_source(self, self.rechunking_input, thread_count)
+    def prepare(self, memory_limit: float | None = None) -> Source:
+        return self if self.rechunking_input is None else rechunk_source(self, self.rechunking_input, memory_limit)
 
 
 def open_graph_array(array: da.Array, name: str, metadata: Metadata | None = None) -> GraphArray:

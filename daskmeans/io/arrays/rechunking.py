@@ -13,9 +13,12 @@ from itertools import accumulate, pairwise, product
 from pathlib import Path
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
 from dask.array.utils import meta_from_array
+from dask.system import CPU_COUNT
+from dask.utils import format_bytes
 
 from daskmeans.io.arrays.chunking import Chunks, intersect_chunks
 from daskmeans.io.arrays.stored import Selection, StoredArray, get_selection_shape
@@ -23,6 +26,8 @@ from daskmeans.io.read_errors import translate_errors
 from daskmeans.io.scratch import ScratchDirectory
 from daskmeans.io.source import check_block_shape
 
+# A task holds its chunks compressed, decoded, and joined or with their masked values replaced.
+_TASK_COPIES = 3
 # The bits of a quiet NaN that no computation produces, by item size. It stands for a masked value.
 _MASKED_BITS = {4: 0x7FC0_DA5C, 8: 0x7FF8_0000_0000_DA5C}
 
@@ -135,7 +140,9 @@ def decode_mask(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return np.ma.MaskedArray(values, mask) if mask.any() else values
 
 
-def rechunk_rows(array: da.Array, name: str, row_chunks: Chunks, thread_count: int | None) -> TemporaryArray | da.Array:
+def rechunk_rows(
+    array: da.Array, name: str, row_chunks: Chunks, memory_limit: float | None
+) -> TemporaryArray | da.Array:
     """Rechunk `array`, whose feature axes come first, into `row_chunks`, which must subdivide its own.
 
     Return the temporary store, or a Dask array with the feature axes whole.
@@ -145,6 +152,8 @@ def rechunk_rows(array: da.Array, name: str, row_chunks: Chunks, thread_count: i
     is_masked, client = np.ma.isMaskedArray(meta_from_array(array)), find_executor().client
     dtype = array.dtype.newbyteorder("=")
     stored_dtype = np.result_type(dtype, np.float32) if is_masked else dtype
+    task_bytes = _TASK_COPIES * math.prod(array.chunksize) * stored_dtype.itemsize
+    options = _plan_threads(name, task_bytes, memory_limit, client)
     directory = ScratchDirectory(client)
     if client is not None and not _is_shared(directory.path, client):
         directory.remove()
@@ -168,11 +177,27 @@ def rechunk_rows(array: da.Array, name: str, row_chunks: Chunks, thread_count: i
         writes = array.map_blocks(
             store.write_file, chunks=(1,) * array.ndim, meta=meta, name=f"rechunk-{uuid.uuid4().hex}"
         )
-        writes.compute(**({} if client or thread_count is None else {"num_workers": thread_count}))
+        writes.compute(**options)
     except BaseException:
         directory.remove()
         raise
     return store
+
+
+def _plan_threads(name: str, task_bytes: int, memory_limit: float | None, client: Any) -> dict[str, int]:
+    """Return the options of a computation whose tasks fit in memory, or raise ``MemoryError``."""
+    from daskmeans.execution.dask_internals import list_worker_memory
+
+    limits = [(memory_limit, 1)] if client is None else [worker[:2] for worker in list_worker_memory(client)]
+    for limit, thread_count in limits:
+        if limit and limit < thread_count * task_bytes:
+            raise MemoryError(
+                f"Rechunking {name} needs {format_bytes(thread_count * task_bytes)} per process (threads: "
+                f"{thread_count}), but the memory limit is {format_bytes(int(limit))}. Raise it, or use smaller chunks."
+            )
+    if client is not None or not memory_limit:
+        return {}
+    return {"num_workers": min(dask.config.get("num_workers", None) or CPU_COUNT, int(memory_limit // task_bytes))}
 
 
 def _is_shared(path: str, client: Any) -> bool:

@@ -140,3 +140,10 @@ def test_rechunking_on_a_cluster(client, tmp_path, scratch_directory, monkeypatc
     gc.collect()
     expected = np.ma.masked_equal(np.moveaxis(values, 0, -1), -1)
     np.testing.assert_array_equal(convert_to_dense(persisted.compute()), convert_to_dense(expected))
+
+
+def test_chunks_above_the_memory_limit_are_refused_before_any_read(tmp_path, scratch_directory):
+    source = open_source(write_cube(tmp_path / "a.zarr", make_values((20, 32, 32)), (1, 32, 32)), feature_axis=0)
+    with dask.config.set(scheduler="threads"), pytest.raises(MemoryError, match=r"needs 12\.00 kiB"):
+        source.prepare(10_000)
+    assert not scratch_directory.exists()
