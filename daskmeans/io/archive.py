@@ -5,24 +5,44 @@ import math
 import os
 import zipfile
 import zlib
+from collections.abc import Sequence
 from typing import IO, Any
 
 import numpy as np
 
-FORMAT_VERSION = 1
-MAX_ARCHIVE_BYTES = 4 * 2**30
+from daskmeans.io.location import get_filesystem, parse_location
+from daskmeans.io.redaction import redact_errors
+
+FORMAT_VERSIONS = (1, 2)
+# Archives are written uncompressed, so their arrays are never larger than the file. One that another tool has
+# compressed may expand by a ratio well above that of real centers, plus a fixed amount.
+MAX_EXPANSION_RATIO = 16
+MAX_EXPANSION_BYTES = 256 * 2**20
 
 type PathLike = str | os.PathLike[str]
 
 
-def write_archive(path: PathLike, kind: str, header: dict[str, Any], arrays: dict[str, Any]) -> None:
-    """Replace `path` by an archive of `kind`, which is "model" or "checkpoint"."""
+@redact_errors()
+def write_archive(
+    path: PathLike,
+    kind: str,
+    header: dict[str, Any],
+    arrays: dict[str, Any],
+    *,
+    format_version: int = 1,
+    overwrite: bool = True,
+    inputs: Sequence[Any] = (),
+) -> None:
+    """Write an archive of `kind`: "model", or "checkpoint", which holds rows and is readable by its owner only.
+
+    `overwrite` and `inputs` are those of ``open_atomic``.
+    """
     from daskmeans.io.atomic import open_atomic
 
     text = json.dumps({"format": f"daskmeans {kind}", **header})
     try:
-        with open_atomic(path) as file:
-            np.savez(file, allow_pickle=False, format_version=FORMAT_VERSION, header=np.array(text.encode()), **arrays)
+        with open_atomic(path, overwrite=overwrite, inputs=inputs, is_private=kind == "checkpoint") as file:
+            np.savez(file, allow_pickle=False, format_version=format_version, header=np.array(text.encode()), **arrays)
     except OSError as error:
         if error.errno is None:
             raise
@@ -30,11 +50,10 @@ def write_archive(path: PathLike, kind: str, header: dict[str, Any], arrays: dic
         raise OSError(error.errno, f"Cannot write the {kind} file {path}: {error.strerror}") from error
 
 
+@redact_errors()
 def read_archive(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """Return the header and the arrays. Sizes are checked before any array is allocated."""
-    from fsspec import url_to_fs
-
-    filesystem, name = url_to_fs(os.fspath(path))
+    filesystem, name = get_filesystem(str(parse_location(path)))
     filesystem.invalidate_cache(name)
     if not filesystem.exists(name):
         raise FileNotFoundError(f"The {kind} file {path} does not exist.")
@@ -42,16 +61,17 @@ def read_archive(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, n
         if filesystem.isdir(name):
             raise ValueError("it is a directory")
         with filesystem.open(name, "rb") as file, zipfile.ZipFile(file) as archive:
-            if (size := sum(member.file_size for member in archive.infolist())) > MAX_ARCHIVE_BYTES:
-                raise ValueError(f"its arrays take {size} bytes, and the limit is {MAX_ARCHIVE_BYTES}")
+            limit = MAX_EXPANSION_RATIO * filesystem.size(name) + MAX_EXPANSION_BYTES
+            if (size := sum(member.file_size for member in archive.infolist())) > limit:
+                raise ValueError(f"its arrays expand to {size} bytes, and the limit for a file of its size is {limit}")
             if not {"format_version.npy", "header.npy"} <= set(archive.namelist()):
                 raise ValueError("it has no format_version and header")
             arrays = {}
             for member in archive.infolist():
                 with archive.open(member) as stream:
                     arrays[member.filename.removesuffix(".npy")] = _read_member(stream, member.file_size)
-        if (version := int(arrays.pop("format_version"))) != FORMAT_VERSION:
-            raise ValueError(f"it has format version {version}, and this release reads version {FORMAT_VERSION}")
+        if (version := int(arrays.pop("format_version"))) not in FORMAT_VERSIONS:
+            raise ValueError(f"it has format version {version}, and this release reads up to {FORMAT_VERSIONS[-1]}")
         header = json.loads(arrays.pop("header").item())
         if (found := header.pop("format")) != f"daskmeans {kind}":
             raise ValueError(f"its format is {found!r}")

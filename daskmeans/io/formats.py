@@ -118,6 +118,9 @@ _ROWS = (
         writer="csv",
         is_table=True,
     ),
+    Format(
+        name="geotiff", suffixes=(".tif", ".tiff"), extra="geotiff", reader="geotiff:open_geotiff", writer="geotiff"
+    ),
 )
 FORMATS = {row.name: row for row in _ROWS}
 SIGNATURE_BYTES = max(len(signature) for row in _ROWS for signature in row.signatures)

@@ -1,6 +1,7 @@
 """Round trips through every output format, read back by the format's own library."""
 
 import csv
+from urllib.parse import urlsplit
 
 import dask
 import dask.array as da
@@ -12,14 +13,15 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 import zarr
+from fsspec.implementations.memory import MemoryFileSystem
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from daskmeans import write_array
-from daskmeans.io.writers import blocks
-from daskmeans.io.writers import zarr as zarr_writer
+from daskmeans.io.writers import streaming, zarr_arrays
+from daskmeans.io.writers.columns import Column
 from daskmeans.io.writers.output import Output
-from daskmeans.io.writing import write_output
+from daskmeans.io.writing import write_table
 
 SUFFIXES = [".zarr", ".h5", ".nc", ".npy", ".parquet", ".csv"]
 LABELS = np.arange(-1, 99, dtype=np.int32)
@@ -50,8 +52,8 @@ def read_array(url):
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr(blocks, "BATCH_BYTES", 128)
-    monkeypatch.setattr(zarr_writer, "CHUNK_BYTES", 128)
+    monkeypatch.setattr(streaming, "BATCH_BYTES", 128)
+    monkeypatch.setattr(zarr_arrays, "CHUNK_BYTES", 128)
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
@@ -128,7 +130,7 @@ def test_columns_share_one_pass(tmp_path, suffix, identifiers):
 
     rows = da.concatenate([da.from_delayed(read_block(start), (25,), np.int32) for start in range(0, 100, 25)])
     path = tmp_path / f"labels{suffix}"
-    write_output(Output.from_labels(rows + 0, rows / 4, ("key", da.from_array(identifiers, chunks=40))), path)
+    write_table({"label": rows + 0, "distance": rows / 4, "key": da.from_array(identifiers, chunks=40)}, path)
     expected = {"label": LABELS, "distance": LABELS / 4, "key": identifiers}
     assert {name: values.tolist() for name, values in read_columns(path).items()} == {
         name: values.tolist() for name, values in expected.items()
@@ -137,10 +139,12 @@ def test_columns_share_one_pass(tmp_path, suffix, identifiers):
 
 
 def test_batches_are_bounded(small_batches):
-    batches = list(blocks.iterate_batches(Output.from_labels(da.zeros(1000, chunks=10, dtype=np.int32))))
+    batches = list(
+        streaming.iterate_batches(Output({"label": Column.from_array(da.zeros(1000, chunks=10, dtype=np.int32))}))
+    )
     sizes = [sum(columns[0].nbytes for _, columns in batch) for batch in batches]
     assert sum(sizes) == 4000
-    assert max(sizes) <= blocks.BATCH_BYTES
+    assert max(sizes) <= streaming.BATCH_BYTES
 
 
 def test_zarr_stores_chunks_that_equal_the_fill_value(tmp_path, small_batches):
@@ -149,23 +153,41 @@ def test_zarr_stores_chunks_that_equal_the_fill_value(tmp_path, small_batches):
     assert array.nchunks_initialized == array.nchunks > 1
 
 
-def test_centers_keep_feature_names(tmp_path):
-    names = [f"gene {index}" for index in range(5000)]
-    output = Output.from_centers(np.ones((2, 5000)), names)
-    for suffix in ".zarr", ".h5", ".parquet", ".csv":
-        write_output(output, tmp_path / f"centers{suffix}")
-    assert zarr.open_array(tmp_path / "centers.zarr").attrs["feature_names"] == names
-    with h5py.File(tmp_path / "centers.h5") as file:
-        assert file["center"].attrs["feature_names"].tolist() == names
-    assert pq.read_schema(tmp_path / "centers.parquet").names == names
-    assert pd.read_csv(tmp_path / "centers.csv").columns.tolist() == names
+@pytest.mark.parametrize("suffix", [".zarr", ".h5", ".parquet", ".csv"])
+def test_pair_of_labels_and_distances_has_one_row_per_point(tmp_path, suffix):
+    write_array((LABELS, LABELS / 4), path := tmp_path / f"labels{suffix}")
+    columns = {name: values.tolist() for name, values in read_columns(path).items()}
+    assert columns == {"label": LABELS.tolist(), "distance": (LABELS / 4).tolist()}
+    with pytest.raises(ValueError, match="tuple of arrays"):
+        write_array((LABELS, LABELS, LABELS), path, overwrite=True)
+
+
+def test_url_keeps_its_host():
+    class HostFileSystem(MemoryFileSystem):
+        protocol = "hostfs"
+
+        def __init__(self, host):
+            assert host == "server"
+            super().__init__()
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(urlsplit(path).path)
+
+        @staticmethod
+        def _get_kwargs_from_urls(url):
+            return {"host": urlsplit(url).hostname}
+
+    fsspec.register_implementation("hostfs", HostFileSystem, clobber=True)
+    write_array(da.from_array(LABELS), "hostfs://server/results/labels.zarr")
+    np.testing.assert_array_equal(read_array("hostfs://server/results/labels.zarr"), LABELS)
 
 
 def test_csv_text_is_never_a_formula(tmp_path):
     formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t1", "\r=1"]
     plain = ["-12", "a=b", 'say "a"', "two\nlines", "a\r=1"]
     identifiers = np.array(formulas + plain)
-    write_output(Output.from_labels(LABELS[:12], identifiers=("=id", identifiers)), tmp_path / "labels.csv")
+    write_table({"label": LABELS[:12], "=id": identifiers}, tmp_path / "labels.csv")
     with (tmp_path / "labels.csv").open(newline="") as file:
         labels, text = zip(*csv.reader(file), strict=True)
     assert list(text) == ["'=id", *(f"'{formula}" for formula in formulas), *plain]
@@ -174,8 +196,8 @@ def test_csv_text_is_never_a_formula(tmp_path):
 
 def test_missing_identifiers_are_null_in_tables(tmp_path):
     for identifiers in np.ma.masked_equal([7, 0], 0), np.array(["7", None]):
-        output = Output.from_labels(LABELS[:2], identifiers=("id", identifiers))
-        write_output(output, tmp_path / "labels.parquet", overwrite=True)
-        write_output(output, tmp_path / "labels.csv", overwrite=True)
+        columns = {"label": LABELS[:2], "id": identifiers}
+        write_table(columns, tmp_path / "labels.parquet", overwrite=True)
+        write_table(columns, tmp_path / "labels.csv", overwrite=True)
         assert pq.read_table(tmp_path / "labels.parquet")["id"].to_pylist() == identifiers.tolist()
         assert (tmp_path / "labels.csv").read_text() == "label,id\n-1,7\n0,\n"

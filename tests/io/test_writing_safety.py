@@ -4,19 +4,29 @@ import errno
 import os
 import subprocess
 import sys
+import threading
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 
+import anndata
 import dask.array as da
+import dask.dataframe as dd
 import fsspec
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
+import xarray as xr
 import zarr
 
 from daskmeans import open_array, write_array
+from daskmeans.io import locking
+from daskmeans.io.archive import read_archive, write_archive
 from daskmeans.io.atomic import open_atomic
-from daskmeans.io.writers.output import Output
-from daskmeans.io.writing import check_destination, check_disjoint
+from daskmeans.io.opening import open_source
+from daskmeans.io.provenance import mark_labels
+from daskmeans.io.writing import check_disjoint, check_file
 
 LABELS = np.arange(40, dtype=np.int32)
 POINTS = np.arange(80.0).reshape(40, 2)
@@ -108,7 +118,7 @@ def test_failed_publication_in_s3_restores_the_earlier_output(s3_bucket, monkeyp
 @pytest.mark.parametrize("name", ["a.zarr", "a.zarr/group/labels"])
 def test_s3_output_is_absent_or_complete_after_every_request(s3_bucket, monkeypatch, name):
     url, filesystem, states = f"{s3_bucket}/{name}", fsspec.filesystem("s3"), []
-    monkeypatch.setattr("daskmeans.io.writers.zarr.CHUNK_BYTES", LABELS.nbytes // 2)
+    monkeypatch.setattr("daskmeans.io.writers.zarr_arrays.CHUNK_BYTES", LABELS.nbytes // 2)
     copy_file, remove = filesystem.cp_file, filesystem.rm
 
     def record_state():
@@ -155,6 +165,10 @@ def test_concurrent_change_of_an_hdf5_file_is_kept(tmp_path):
         assert set(file) == {"points", "other"}
 
 
+def open_netcdf_variable(engine):
+    return xr.open_dataset("data.nc", group="nested", engine=engine, chunks={})["points"].data
+
+
 @pytest.fixture
 def lake(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -165,6 +179,18 @@ def lake(tmp_path, monkeypatch):
         (tmp_path / name / "holiday.jpg").touch()
     (tmp_path / "notes.txt").touch()
     (tmp_path / "link.npy").symlink_to("points.npy")
+    (tmp_path / "alias.zarr").symlink_to("group.zarr/nested/points")
+    zarr.create_array("group.zarr/unlisted/points", data=POINTS)
+    pd.DataFrame(POINTS, columns=["x", "y"]).to_parquet("points.parquet")
+    pd.DataFrame(POINTS, columns=["x", "y"]).to_csv("points.csv", index=False)
+    xr.DataArray(POINTS, name="points").to_netcdf("data.nc", group="nested", engine="h5netcdf")
+    with h5py.File("data.h5", "r+") as file:
+        file["soft"], file["shortcut"] = h5py.SoftLink("nested/points"), h5py.SoftLink("/nested")
+    with h5py.File("index.h5", "w") as file:
+        file["external"], file["group"] = (h5py.ExternalLink("data.h5", name) for name in ("soft", "nested"))
+        layout = h5py.VirtualLayout(POINTS.shape, POINTS.dtype)
+        layout[:] = h5py.VirtualSource("data.h5", "nested/points", POINTS.shape)
+        file.create_virtual_dataset("virtual", layout)
     return tmp_path
 
 
@@ -180,6 +206,8 @@ def lake(tmp_path, monkeypatch):
         ("points.zarr/labels", "is an array"),
         ("data.h5/nested/points/labels", "is an array"),
         ("group.zarr/zarr.json", "array name"),
+        ("group.zarr/unlisted", "is a group"),
+        ("index.h5/group/labels", "is a link"),
         ("notes.txt/labels.csv", "Not a directory"),
         ("labels.xlsx", "format"),
         ("cells.zarr.zip", "format"),
@@ -201,9 +229,22 @@ def test_overwrite_refuses(lake, name, message):
         (lambda: da.from_zarr("points.zarr"), "points.zarr"),
         (lambda: open_array("points.npy"), "link.npy"),
         (lambda: open_array("group.zarr/nested/points"), "group.zarr/nested/points"),
-        (lambda: open_array("data.h5"), "data.h5/nested/points"),
+        (lambda: open_array("part-1.h5"), "part-1.h5/x"),
         (lambda: da.from_array(h5py.File("data.h5")["nested/points"]), "data.h5/nested/points"),
         (lambda: open_array("part-*.h5/x"), "part-1.h5/x"),
+        (lambda: open_array("group.zarr/unlisted/points"), "group.zarr/unlisted/points"),
+        (lambda: open_array("alias.zarr"), "group.zarr/nested/points"),
+        (lambda: open_array("group.zarr/nested/points"), "alias.zarr"),
+        (lambda: open_array("data.h5/soft"), "data.h5/nested/points"),
+        (lambda: open_array("data.h5/nested/points"), "data.h5/shortcut/points"),
+        (lambda: open_array("index.h5/external"), "data.h5/nested/points"),
+        (lambda: open_array("index.h5/virtual"), "data.h5/nested/points"),
+        (lambda: open_array(np.load("points.npy", mmap_mode="r")[::2]), "points.npy"),
+        (lambda: open_array("points.parquet"), "points.parquet"),
+        (lambda: dd.read_parquet("points.parquet").to_dask_array(), "points.parquet"),
+        (lambda: dd.read_csv("points.csv").to_dask_array(), "points.csv"),
+        (lambda: open_netcdf_variable("h5netcdf"), "data.nc/nested/points"),
+        (lambda: open_netcdf_variable("netcdf4"), "data.nc/nested/points"),
     ],
 )
 def test_overwrite_refuses_the_input_of_a_lazy_array(lake, open_input, name):
@@ -213,21 +254,167 @@ def test_overwrite_refuses_the_input_of_a_lazy_array(lake, open_input, name):
     assert read_tree(lake) == before
 
 
+@pytest.mark.parametrize("open_input", [lambda: "points.npy", lambda: np.load("points.npy", mmap_mode="r")])
+def test_overwrite_refuses_the_input_of_computed_labels(lake, open_input):
+    X = open_input()
+    with pytest.raises(ValueError, match="is the input"):
+        write_array(mark_labels(LABELS, open_source(X), 40, X), "points.npy", overwrite=True)
+
+
+def test_earlier_labels_beside_the_input_can_be_replaced(lake):
+    for _ in range(2):
+        write_array(open_netcdf_variable("h5netcdf").argmax(axis=1), "data.nc/nested/labels", overwrite=True)
+    assert sorted(xr.load_dataset("data.nc", group="nested", engine="h5netcdf")) == ["labels", "points"]
+
+
+@pytest.mark.parametrize(
+    "path", ["points.zarr/zarr.json", "points.zarr/c/9/0", "alias.zarr/c/0/0", "group.zarr/zarr.json"]
+)
+def test_file_is_never_written_into_a_zarr_node(lake, path):
+    before = read_tree(lake)
+    with pytest.raises(ValueError, match="belongs to a Zarr store"):
+        check_file(path, overwrite=True)
+    with pytest.raises(ValueError, match="belongs to a Zarr store"):
+        write_archive(path, "model", {}, {})
+    assert read_tree(lake) == before
+
+
+def make_calling_labels(callback):
+    """Return LABELS as a Dask array whose only task calls `callback`."""
+    return da.from_array(LABELS).map_blocks(lambda block: (callback(), block)[1], meta=LABELS[:0])
+
+
+@pytest.mark.parametrize("name", ["a.h5", "a.npy", "a.parquet", "a.csv"])
+def test_file_that_appears_during_the_write_is_kept(tmp_path, name):
+    with pytest.raises(OSError, match=r"exists|changed the file"):
+        write_array(make_calling_labels(lambda: (tmp_path / name).write_bytes(b"other")), tmp_path / name)
+    assert read_tree(tmp_path) == {tmp_path / name: b"other"}
+
+
+@pytest.mark.parametrize("name", ["a.zarr", "a.zarr/labels"])
+def test_array_that_appears_during_the_write_is_kept(tmp_path, name):
+    with pytest.raises(FileExistsError, match="overwrite"):
+        write_array(make_calling_labels(lambda: write_array(POINTS, tmp_path / name)), tmp_path / name)
+    np.testing.assert_array_equal(zarr.open_array(tmp_path / name, mode="r")[...], POINTS)
+
+
+@pytest.mark.parametrize("name", ["a.zarr", "a.h5", "cells.zarr/obs", "s3.zarr"])
+def test_concurrent_writes_to_one_container_are_all_kept(tmp_path, request, name):
+    url = f"{request.getfixturevalue('s3_bucket') if name == 's3.zarr' else tmp_path}/{name}"
+    anndata.AnnData(POINTS).write_zarr(tmp_path / "cells.zarr")
+    names, barrier = ["first", "second", "third"], threading.Barrier(3)
+
+    def write_labels(offset):
+        barrier.wait()
+        write_array(da.from_array(LABELS + offset), f"{url}/{names[offset]}")
+
+    with ThreadPoolExecutor(len(names)) as pool:
+        list(pool.map(write_labels, range(len(names))))
+    if name == "cells.zarr/obs":
+        arrays = anndata.read_zarr(tmp_path / "cells.zarr").obs
+    else:
+        arrays = h5py.File(url) if name == "a.h5" else zarr.open_group(url, mode="r")
+    assert [np.asarray(arrays[key][:]).astype(int)[0] for key in names] == [0, 1, 2]
+
+
+def test_lock_of_a_killed_process_in_s3_expires(s3_bucket, monkeypatch):
+    monkeypatch.setattr(locking, "EXPIRY_SECONDS", 0.1)
+    filesystem = fsspec.filesystem("s3")
+    filesystem.pipe_file(f"{s3_bucket}/.a.zarr.lock.partial", b"holder")
+    write_array(LABELS, f"{s3_bucket}/a.zarr")
+    assert [path.rpartition("/")[2] for path in filesystem.ls(s3_bucket, refresh=True)] == ["a.zarr"]
+
+
+def test_s3_prefix_without_metadata_is_replaced_only_if_it_holds_chunks(s3_bucket):
+    filesystem, url = fsspec.filesystem("s3"), f"{s3_bucket}/a.zarr"
+    filesystem.pipe({f"{url}/interrupted/c/0": b"chunk", f"{url}/photos/holiday.jpg": b"image"})
+    for name, overwrite in ("interrupted", False), ("photos", True):
+        with pytest.raises(FileExistsError):
+            write_array(LABELS, f"{url}/{name}", overwrite=overwrite)
+    write_array(LABELS, f"{url}/interrupted", overwrite=True)
+    np.testing.assert_array_equal(zarr.open_group(url, mode="r")["interrupted"][...], LABELS)
+    assert filesystem.cat_file(f"{url}/photos/holiday.jpg") == b"image"
+
+
+@pytest.mark.parametrize("locking", [True, False])
+def test_hdf5_file_that_is_open_for_writing_is_refused(tmp_path, locking):
+    write_array(POINTS, tmp_path / "data.h5/points")
+    with h5py.File(tmp_path / "data.h5", "r+", locking=locking), pytest.raises(OSError, match="open for writing"):
+        write_array(LABELS, tmp_path / "data.h5/labels")
+
+
+def test_full_disk_leaves_no_partial_output(tmp_path):
+    script = (
+        "import resource, sys, dask.array, numpy, pytest, daskmeans\n"
+        "values = numpy.random.default_rng(0).random((2048, 1024))\n"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, 2**16))\n"
+        "for array, name in (values, 'a.zarr'), (dask.array.from_array(values), 'a.zarr'), (values, 'a.tif'):\n"
+        "    with pytest.raises(OSError):\n"
+        "        daskmeans.write_array(array, f'{sys.argv[1]}/{name}')"
+    )
+    subprocess.run([sys.executable, "-B", "-c", script, tmp_path], check=True)
+    assert read_tree(tmp_path) == {}
+
+
+@pytest.mark.parametrize(("name", "mode"), [("a.h5/labels", 0o600), ("a.zarr", 0o700), ("a.zarr/labels", 0o700)])
+def test_permissions_are_kept_throughout(tmp_path, name, mode):
+    write_array(LABELS, tmp_path / name)
+    (path := tmp_path / name.partition("/")[0]).chmod(mode)
+    owner = (12345, 23456) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+    os.chown(path, *owner)
+    modes = []
+
+    def record_modes():
+        modes.extend(each.stat().st_mode & 0o77 for each in tmp_path.iterdir() if each.is_dir() or each.stat().st_size)
+
+    write_array(make_calling_labels(record_modes), tmp_path / name, overwrite=True)
+    assert modes == [0, 0]
+    assert (path.stat().st_mode & 0o777, path.stat().st_uid, path.stat().st_gid) == (mode, *owner)
+
+
+def test_checkpoint_is_private(tmp_path):
+    (path := tmp_path / "job.npz").touch(0o644)
+    write_archive(path, "checkpoint", {}, {"rows": POINTS})
+    assert path.stat().st_mode & 0o777 == 0o600
+    with pytest.raises(FileExistsError):
+        write_archive(path, "model", {}, {}, overwrite=False)
+
+
+def test_archive_size_is_limited_by_its_expansion_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr("daskmeans.io.archive.MAX_EXPANSION_BYTES", 0)
+    write_archive(tmp_path / "stored.npz", "model", {}, {"centers": np.zeros(2**17)})
+    assert read_archive(tmp_path / "stored.npz", "model")[1]["centers"].shape == (2**17,)
+    with zipfile.ZipFile(tmp_path / "stored.npz") as stored, zipfile.ZipFile(tmp_path / "small.npz", "w") as small:
+        for name in stored.namelist():
+            small.writestr(name, stored.read(name), zipfile.ZIP_DEFLATED)
+    with pytest.raises(ValueError, match="arrays expand to"):
+        read_archive(tmp_path / "small.npz", "model")
+
+
 def test_shape_must_fit_the_format(tmp_path):
     with pytest.raises(ValueError, match=r"shape \(2, 4, 5\)"):
-        check_destination(Output.from_labels(LABELS.reshape(2, 4, 5)), tmp_path / "labels.csv")
+        write_array(LABELS.reshape(2, 4, 5), tmp_path / "labels.csv")
     with pytest.raises(ValueError, match="one unnamed array"):
-        check_destination(Output.from_labels(LABELS, LABELS), tmp_path / "labels.npy")
+        write_array((LABELS, LABELS / 2), tmp_path / "labels.npy")
 
 
 def test_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    monkeypatch.delitem(sys.modules, "daskmeans.io.writers.parquet", raising=False)
     with pytest.raises(ImportError, match="tables"):
-        check_destination(Output.from_labels(LABELS), tmp_path / "labels.parquet")
+        write_array(LABELS, tmp_path / "labels.parquet")
 
 
 @pytest.mark.parametrize(
-    ("first", "second"), [("a.csv", "./a.csv"), ("a.h5", "a.h5/x"), ("a.zarr/x", "a.zarr/x/y"), ("a.csv/x", "a.csv/y")]
+    ("first", "second"),
+    [
+        ("a.csv", "./a.csv"),
+        ("a.h5", "a.h5/x"),
+        ("a.zarr/x", "a.zarr/x/y"),
+        ("a.csv/x", "a.csv/y"),
+        ("a.zarr/x_distance", "a.zarr/x"),
+        ("a.zarr", "a.zarr/model.npz"),
+    ],
 )
 def test_colliding_outputs(first, second):
     check_disjoint({"labels": "a.h5/x", "centers": "a.h5/xy"})

@@ -1,88 +1,196 @@
-"""Decide which arrays an output adds to a Zarr or HDF5 hierarchy, and refuse what would destroy other data.
+"""Decide which arrays an output adds to a Zarr or HDF5 hierarchy, and refuse what would destroy other data."""
 
-A node is an ``h5py`` or ``zarr`` group or array: the functions here use only what both libraries offer.
-"""
-
+import posixpath
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum, auto
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
-from daskmeans.io.labeled import Variable
-from daskmeans.io.writers import anndata
-from daskmeans.io.writers.blocks import convert_block
-from daskmeans.io.writers.destination import Destination
-from daskmeans.io.writers.output import LABEL_FILL_VALUE, Output
+from daskmeans.io.coordinates import get_referenced_names
+from daskmeans.io.destination import Destination
+from daskmeans.io.writers.columns import OMITTED_LABEL, Column
+from daskmeans.io.writers.coordinates import matches_stored_coordinate, merge_coordinates
+from daskmeans.io.writers.output import Output, check_unique_names
 
 # Lists the members of a file or store that is one output, so that overwriting can tell them from other arrays.
 MEMBERS_ATTRIBUTE = "daskmeans_members"
 
 
+class NodeKind(Enum):
+    ARRAY = auto()
+    GROUP = auto()
+    DIMENSION = auto()
+    """A NetCDF dimension without a coordinate."""
+    CHUNKS = auto()
+    """Zarr chunks without metadata, which an interrupted upload leaves."""
+    OTHER = auto()
+
+
+class Hierarchy(Protocol):
+    """The existing content of a Zarr store or HDF5 file. The path of the root is ``""``."""
+
+    def get_kind(self, path: str) -> NodeKind | None:
+        """Return None if nothing exists at `path`."""
+
+    def list_members(self, path: str) -> list[str]: ...
+
+    def get_attributes(self, path: str) -> dict[str, Any]: ...
+
+    def get_dimension_sizes(self, path: str) -> dict[str, dict[str, int]]:
+        """Return the dimension sizes that each member of the group `path` defines."""
+
+    def open_node(self, path: str) -> Any:
+        """Return an ``h5py`` or ``zarr`` group or array."""
+
+
+class Variable(NamedTuple):
+    dimensions: tuple[str, ...]
+    column: Column
+    attributes: dict[str, Any]
+
+
 @dataclass
 class Layout:
-    """The arrays to create in the group at path `group`, and the attributes to set on that group."""
+    """What to create in the group at path `group`.
+
+    Attributes
+    ----------
+    results
+        The columns of the output, followed by its centers, if any.
+    coordinates
+        An ``xarray.Dataset`` of the coordinates that the group lacks, or None if the output has none.
+    keeps_container
+        Whether the arrays are added to an existing file or store.
+    """
 
     group: str
     results: dict[str, Variable]
-    coordinates: dict[str, Variable] = field(default_factory=dict)
+    coordinates: Any = None
     group_attributes: dict[str, Any] = field(default_factory=dict)
     keeps_container: bool = False
 
     @property
-    def dimensions(self) -> tuple[str, ...]:
-        return next(iter(self.results.values())).dimensions
+    def coordinate_names(self) -> list[str]:
+        return [] if self.coordinates is None else list(self.coordinates.variables)
 
     @property
-    def variables(self) -> dict[str, Variable]:
-        """All arrays, in the order in which to publish them: the primary result is last."""
-        return self.coordinates | dict(reversed(self.results.items()))
+    def replaced_paths(self) -> list[str]:
+        return [posixpath.join(self.group, name) for name in self.results]
+
+    @property
+    def dimension_sizes(self) -> dict[str, int]:
+        sizes = {} if self.coordinates is None else dict(self.coordinates.sizes)
+        for dimensions, column, _ in self.results.values():
+            sizes.update(zip(dimensions, column.shape, strict=True))
+        return sizes
 
 
-def is_group(node: Any) -> bool:
-    return not hasattr(node, "shape")
+def plan_layout(hierarchy: Hierarchy | None, output: Output, destination: Destination) -> Layout:
+    """Return the layout of `output`, given the existing content of the destination or None."""
+    group, _, name = destination.name.rpartition("/")
+    outputs = [output] if output.centers is None else [output, output.centers]
+    results = [item for each in outputs for item in _describe_results(each, name)]
+    check_unique_names([name for name, _ in results])
+    layout = Layout(group, dict(results), keeps_container=bool(name) and hierarchy is not None)
+    layout.coordinates = merge_coordinates([each.coordinates for each in outputs], layout.results)
+    source_dimensions = {dimension for each in outputs if each.coordinates for dimension in each.coordinates.dimensions}
+
+    existing_sizes: dict[str, int] = {}
+    existing_names: list[str] = []
+    if hierarchy is not None and name and _has_group(hierarchy, group, destination):
+        existing_names = hierarchy.list_members(group)
+        _check_members(hierarchy, layout, destination)
+        for member, sizes in hierarchy.get_dimension_sizes(group).items():
+            existing_sizes |= {} if member in layout.results else sizes
+    _resolve_dimensions(layout, source_dimensions, existing_sizes, existing_names, destination)
+    if not name:
+        # NetCDF stores each dimension as a dataset.
+        members = {*layout.results, *layout.coordinate_names, *layout.dimension_sizes}
+        layout.group_attributes[MEMBERS_ATTRIBUTE] = sorted(members)
+        if hierarchy is not None:
+            _check_replaceable(hierarchy, layout, destination)
+    return layout
 
 
-def find_group(root: Any, path: str, destination: Destination) -> Any:
-    """Return the group at `path`, or None if it does not exist yet."""
-    if root is not None and not is_group(root):
-        raise ValueError(f"Cannot write {destination}: its parent is an array, which cannot hold other arrays.")
-    name, _, remainder = path.partition("/")
-    return find_group(root.get(name), remainder, destination) if root is not None and name else root
-
-
-def describe_results(output: Output, name: str) -> dict[str, Variable]:
-    """Return the results with their dimension names and CF attributes."""
-    columns = {key.replace("/", "_"): values for key, values in output.rename_columns(name, prefix_all=True).items()}
-    primary_name = next(iter(columns))
-    # xarray opens a group only if every array names its dimensions, and equal names have equal sizes.
-    dimensions = tuple(f"{primary_name}_dim_{axis}" for axis in range(len(output.shape)))
+def _describe_results(output: Output, name: str) -> list[tuple[str, Variable]]:
+    """Return the columns with their dimension names and CF attributes."""
+    columns = [(key.replace("/", "_"), item) for key, item in output.rename_columns(name, prefix_all=True).items()]
+    primary_name, primary = columns[0]
+    # xarray opens a group only if every array names its dimensions.
+    dimensions = tuple(f"{primary_name}_dim_{axis}" for axis in range(len(output.row_shape)))
     shared: dict[str, Any] = {}
-    primary = {} if output.feature_names is None else {"feature_names": list(output.feature_names)}
+    own = {} if output.feature_names is None else {"feature_names": list(output.feature_names)}
     if (coordinates := output.coordinates) is not None:
         dimensions = coordinates.dimensions
+        if primary_name in (*dimensions, *coordinates.dataset.coords):
+            raise ValueError(f"The array name {primary_name!r} is the name of a coordinate. Choose another.")
         auxiliary = [
-            key
-            for key, variable in coordinates.variables.items()
-            if key not in dimensions and key not in columns and set(variable.dimensions) <= set(dimensions)
+            str(key)
+            for key, variable in coordinates.dataset.coords.items()
+            if key not in dimensions and set(variable.dims) <= set(dimensions)
         ]
         shared = {"coordinates": " ".join(auxiliary), "grid_mapping": coordinates.grid_mapping}
         shared = {key: value for key, value in shared.items() if value}
-        if primary_name in (*dimensions, *coordinates.variables):
-            raise ValueError(f"The array name {primary_name!r} is the name of a coordinate. Choose another.")
-        if output.primary.dtype.kind == "i":
-            primary["_FillValue"] = output.primary.dtype.type(LABEL_FILL_VALUE)
-    primary |= output.attributes
-    return {
-        key: Variable(dimensions, values, shared | primary if key == primary_name else dict(shared))
-        for key, values in columns.items()
-    }
+        if output.is_labels:
+            own["_FillValue"] = primary.encoding.dtype.type(OMITTED_LABEL)
+    results = []
+    for key, column in columns:
+        encoding, attributes = column.encoding, shared | (own if column is primary else {}) | column.attributes
+        if encoding.fill_value is not None:
+            attributes["_FillValue"] = encoding.stored_dtype.type(encoding.fill_value)
+        item_dimensions = (column.item_dimension,) if encoding.item_shape else ()
+        results.append((key, Variable((output.dimensions or dimensions) + item_dimensions, column, attributes)))
+    return results
 
 
-def check_container(root: Any, layout: Layout, destination: Destination) -> None:
+def _resolve_dimensions(
+    layout: Layout, source_dimensions: set[str], sizes: dict[str, int], names: list[str], destination: Destination
+) -> None:
+    """Make equal dimension names have equal sizes. A name that is not the source's gets its size as a suffix."""
+    arrays = {*layout.results, *names} - sizes.keys()
+    for key, variable in layout.results.items():
+        if key in sizes:
+            raise ValueError(f"Cannot write {destination}: {key!r} is a dimension of the group. Choose another name.")
+        dimensions: list[str] = []
+        for dimension, size in zip(variable.dimensions, variable.column.shape, strict=True):
+            is_source_dimension = dimension in source_dimensions and dimension not in dimensions
+            while not is_source_dimension and (
+                sizes.get(dimension, size) != size or dimension in arrays or dimension in dimensions
+            ):
+                dimension = f"{dimension}_{size}"
+            if (existing := sizes.setdefault(dimension, size)) != size:
+                raise ValueError(
+                    f"Cannot write {destination}: the dimension {dimension!r} has size {existing} in the group, "
+                    f"but {size} in {key!r}."
+                )
+            dimensions.append(dimension)
+        layout.results[key] = variable._replace(dimensions=tuple(dimensions))
+
+
+def _has_group(hierarchy: Hierarchy, path: str, destination: Destination) -> bool:
+    """Return whether the group `path` exists, and refuse a path through anything but groups."""
+    names = path.split("/") if path else []
+    for depth in range(len(names) + 1):
+        parent = "/".join(names[:depth])
+        if (kind := hierarchy.get_kind(parent)) is None:
+            return False
+        if kind != NodeKind.GROUP:
+            content = "not a group" if kind == NodeKind.OTHER else "an array"
+            raise ValueError(f"Cannot write {destination}: its parent is {content}, which cannot hold other arrays.")
+        if encoding := hierarchy.get_attributes(parent).get("encoding-type") if depth == len(names) else None:
+            raise ValueError(f"Cannot write {destination}: its parent is an AnnData element of type {encoding!r}.")
+    return True
+
+
+def _check_replaceable(hierarchy: Hierarchy, layout: Layout, destination: Destination) -> None:
     """Check that the whole file or store can be replaced."""
-    if is_group(root):
-        own = {*layout.results, *root.attrs.get(MEMBERS_ATTRIBUTE, ())}
-        if others := sorted(name for name in root if name not in own or is_group(root[name])):
+    if hierarchy.get_kind("") == NodeKind.GROUP:
+        own = {*layout.results, *hierarchy.get_attributes("").get(MEMBERS_ATTRIBUTE, ())}
+        others = sorted(
+            name
+            for name in hierarchy.list_members("")
+            if name not in own or hierarchy.get_kind(name) in (NodeKind.GROUP, NodeKind.OTHER)
+        )
+        if others:
             raise FileExistsError(
                 f"{destination} exists and holds other arrays ({', '.join(others[:5])}). "
                 f"To add to it, name the new array: {destination}/{next(iter(layout.results))}"
@@ -90,41 +198,30 @@ def check_container(root: Any, layout: Layout, destination: Destination) -> None
     destination.check_overwrite()
 
 
-def check_members(group: Any, layout: Layout, destination: Destination) -> None:
+def _check_members(hierarchy: Hierarchy, layout: Layout, destination: Destination) -> None:
     """Check the arrays of `layout` against an existing group, and drop the coordinates that it already has."""
     for name in layout.results:
-        if name in group:
-            if is_group(group[name]):
-                raise FileExistsError(f"Cannot write {destination}: {name!r} is a group. Name an array inside it.")
-            destination.check_overwrite("/".join(filter(None, (layout.group, name))))
-    for name in [name for name in layout.coordinates if name in group]:
-        expected, existing = layout.coordinates.pop(name), group[name]
-        # The value of a grid mapping is arbitrary, so only coordinates with dimensions are compared.
-        if expected.dimensions and (is_group(existing) or not are_equal(existing[...], expected.values)):
-            raise ValueError(f"Cannot write {destination}: the group has a different coordinate {name!r}.")
-
-
-def are_equal(first: np.ndarray, second: np.ndarray) -> bool:
-    first, second = convert_block(first), convert_block(second)
-    return np.array_equal(first, second, equal_nan=first.dtype.kind == second.dtype.kind == "f")
-
-
-def plan_layout(root: Any, output: Output, destination: Destination) -> Layout:
-    """Return the layout of `output`, given the existing root node of the destination or None."""
-    is_anndata = root is not None and anndata.is_anndata(root)
-    path = destination.name or (anndata.DEFAULT_PATH if is_anndata else "")
-    group_path, _, name = path.rpartition("/")
-    layout = Layout(group_path, describe_results(output, name), keeps_container=bool(path) and root is not None)
-    if is_anndata:
-        layout.results, layout.group_attributes = anndata.encode_elements(root, group_path, layout.results, destination)
-    elif output.coordinates is not None:
-        variables = output.coordinates.variables
-        layout.coordinates = {key: variable for key, variable in variables.items() if key not in layout.results}
-    if not path:
-        # NetCDF stores each dimension as a dataset.
-        layout.group_attributes[MEMBERS_ATTRIBUTE] = sorted({*layout.variables, *layout.dimensions})
-        if root is not None:
-            check_container(root, layout, destination)
-    elif (group := find_group(root, group_path, destination)) is not None:
-        check_members(group, layout, destination)
-    return layout
+        kind = hierarchy.get_kind(path := posixpath.join(layout.group, name))
+        if kind == NodeKind.GROUP:
+            raise FileExistsError(f"Cannot write {destination}: {name!r} is a group. Name an array inside it.")
+        if kind in (NodeKind.OTHER, NodeKind.DIMENSION):
+            raise FileExistsError(f"Cannot write {destination}: {name!r} exists and is not an array.")
+        if kind is not None:
+            destination.check_overwrite(path)
+    mappings = [
+        name for each in layout.results.values() for name in get_referenced_names(each.attributes.get("grid_mapping"))
+    ]
+    for name in layout.coordinate_names:
+        kind = hierarchy.get_kind(path := posixpath.join(layout.group, name))
+        if kind == NodeKind.CHUNKS:
+            destination.check_overwrite(path)
+        elif kind not in (None, NodeKind.DIMENSION):
+            variable = layout.coordinates.variables[name]
+            if kind != NodeKind.ARRAY or not matches_stored_coordinate(
+                variable, hierarchy.open_node(path), name in mappings
+            ):
+                raise ValueError(
+                    f"Cannot write {destination}: the group has a different coordinate {name!r}. "
+                    "Write to another group or file."
+                )
+            layout.coordinates = layout.coordinates.drop_vars(name)

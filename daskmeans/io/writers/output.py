@@ -2,90 +2,137 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import dask.array as da
 import numpy as np
 
-from daskmeans.io.labeled import Coordinates, get_coordinates
+from daskmeans.io.coordinates import Coordinates
+from daskmeans.io.labeled import get_coordinates
+from daskmeans.io.writers.columns import OMITTED_LABEL, Column
 
-LABEL_FILL_VALUE = -1
-TEXT_KINDS = "OSUT"
+
+class RowCounts(NamedTuple):
+    """The rows with the label -1, and those of them that had any value."""
+
+    omitted: int = 0
+    partly_missing: int = 0
 
 
 @dataclass(frozen=True, eq=False)
 class Output:
-    """NumPy or Dask arrays of one shape, which are computed and written together.
+    """Columns with the same rows, which are computed and written together.
 
     Attributes
     ----------
     columns
-        The arrays by their default names. The first is the primary array, which a destination can rename.
+        The columns by their default names. The first is the primary one, which a destination can rename.
+    dimensions
+        Names of the row axes, if they are not those of `coordinates`.
     feature_names
-        Names along the second axis of a single 2-D array.
-    attributes
-        Attributes of the primary array, for the formats that have attributes.
+        Names along the second row axis of a matrix.
+    is_labels
+        Whether the primary column holds labels, of which -1 marks an omitted row.
+    cluster_count, row_names
+        The number of clusters, and the ``obs_names`` of an AnnData object that was the input, if they are known.
+    centers
+        A second output for the same file or store.
     tally
-        Integers of the same shape that are computed with the columns but not written. Writing appends to `counts`,
-        for each block, the number of -1 labels and the sum of `tally`, which saves a pass to count them.
+        Integers, one per row, whose sum is the number of partly missing rows. They are computed with the columns,
+        which saves a pass, and writing appends each block's ``RowCounts`` to `counts`.
     """
 
-    columns: dict[str, Any]
+    columns: dict[str, Column]
     coordinates: Coordinates | None = None
+    dimensions: tuple[str, ...] | None = None
     feature_names: tuple[str, ...] | None = None
-    attributes: dict[str, Any] = field(default_factory=dict)
+    is_labels: bool = False
+    cluster_count: int | None = None
+    row_names: Any = None
+    centers: Output | None = None
     tally: Any = None
-    counts: list[tuple[int, int]] = field(default_factory=list)
+    counts: list[RowCounts] = field(default_factory=list)
 
     @classmethod
     def from_labels(cls, labels: Any, distances: Any = None, identifiers: tuple[str, Any] | None = None) -> Self:
         """Return per-row results. `identifiers` is a column name and its values."""
-        columns = {"label": labels} if distances is None else {"label": labels, "distance": distances}
+        columns = {"label": Column.from_labels(labels)}
+        if distances is not None:
+            columns["distance"] = Column.from_array(distances)
         if identifiers is not None:
             name, values = identifiers
-            columns[f"source_{name}" if name in columns else name] = values
-        return cls(columns, get_coordinates(labels))
+            columns[f"source_{name}" if name in columns else name] = Column.from_array(values)
+        return cls(columns, get_coordinates(labels), is_labels=True)
 
     @classmethod
     def from_centers(cls, centers: np.ndarray, feature_names: Sequence[str] | None) -> Self:
-        return cls({"center": centers}, feature_names=None if feature_names is None else tuple(map(str, feature_names)))
+        names = None if feature_names is None else tuple(map(str, feature_names))
+        return cls({"center": Column.from_array(centers)}, feature_names=names)
 
     @property
-    def primary(self) -> Any:
+    def primary(self) -> Column:
         return next(iter(self.columns.values()))
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self.primary.shape
+    def row_shape(self) -> tuple[int, ...]:
+        return self.primary.row_shape
 
     @property
     def is_lazy(self) -> bool:
-        return isinstance(self.primary, da.Array)
+        return isinstance(self.primary.values, da.Array)
+
+    @property
+    def arrays(self) -> list[Any]:
+        """The values of each column, and then `tally` if there is one."""
+        return [column.values for column in self.columns.values()] + ([] if self.tally is None else [self.tally])
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(column.encoding.row_bytes for column in self.columns.values())
 
     def align_chunks(self) -> Self:
-        """Return the output with NumPy arrays only, or with Dask arrays that share known chunks."""
-        columns = {name: resolve_chunks(values) for name, values in self.columns.items()}
-        if len(shapes := {values.shape for values in columns.values()}) > 1:
+        """Return the output with NumPy arrays only, or with Dask arrays that share known chunks along the row axes."""
+        columns = {name: replace(item, values=_resolve_chunks(item.values)) for name, item in self.columns.items()}
+        if len(shapes := {column.row_shape for column in columns.values()}) > 1:
             raise ValueError(f"{', '.join(columns)} must have one shape; got {sorted(shapes)}.")
-        if chunks := next((values.chunks for values in columns.values() if isinstance(values, da.Array)), None):
-            columns = {name: da.asanyarray(values).rechunk(chunks, method="tasks") for name, values in columns.items()}
-        return replace(self, columns=columns)
+        # Arrow blocks cannot be rechunked, so the other columns follow them.
+        candidates = sorted(columns.values(), key=lambda column: column.encoding.arrow_type is None)
+        output = replace(self, columns=columns)
+        lazy = next((column.values for column in candidates if isinstance(column.values, da.Array)), None)
+        return output if lazy is None else output.rechunk_rows(lazy.chunks[: len(self.row_shape)])
 
-    def rename_columns(self, name: str, *, prefix_all: bool) -> dict[str, Any]:
+    def rechunk_rows(self, row_chunks: tuple[Any, ...]) -> Self:
+        def rechunk_array(values: Any) -> da.Array:
+            chunks = (*row_chunks, *values.shape[len(row_chunks) :])
+            if isinstance(values, da.Array):
+                return values.rechunk(chunks, method="tasks")
+            return da.from_array(values if np.ma.isMaskedArray(values) else np.asarray(values), chunks, name=False)
+
+        columns = {name: replace(item, values=rechunk_array(item.values)) for name, item in self.columns.items()}
+        return replace(self, columns=columns, tally=None if self.tally is None else rechunk_array(self.tally))
+
+    def rename_columns(self, name: str, *, prefix_all: bool) -> dict[str, Column]:
         """Return the columns with the primary one called `name`, and the others prefixed by it if `prefix_all`."""
         if not name:
             return self.columns
         _, *others = self.columns
         names = [name, *(f"{name}_{other}" if prefix_all else other for other in others)]
-        if name in names[1:]:
-            raise ValueError(f"The output has two columns named {name!r}. Choose another array name.")
+        check_unique_names(names)
         return dict(zip(names, self.columns.values(), strict=True))
 
 
-def count_block(labels: np.ndarray, tally: np.ndarray) -> tuple[int, int]:
-    return int(np.count_nonzero(labels == LABEL_FILL_VALUE)), int(tally.sum())
+def check_unique_names(names: Sequence[str]) -> None:
+    if len(set(names)) < len(names):
+        name = next(name for name in names if names.count(name) > 1)
+        raise ValueError(f"The output has two columns named {name!r}. Choose another array name or other columns.")
 
 
-def resolve_chunks(array: Any) -> Any:
+def count_rows(labels: np.ndarray, tally: np.ndarray) -> RowCounts:
+    """Return the counts of one block, whose `labels` may have a further axis of neighbors."""
+    nearest = labels[..., 0] if labels.ndim > tally.ndim else labels
+    return RowCounts(int(np.count_nonzero(nearest == OMITTED_LABEL)), int(tally.sum()))
+
+
+def _resolve_chunks(array: Any) -> Any:
     """Return `array` with known chunk sizes. Unknown sizes cost one computation of the array."""
     return array.copy().compute_chunk_sizes() if np.isnan(array.shape).any() else array

@@ -1,0 +1,121 @@
+"""Computation of an output's blocks on the active scheduler, by tasks that write them or in batches for the client."""
+
+import itertools
+import math
+import uuid
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+from dask.array.core import normalize_chunks, slices_from_chunks
+from dask.task_spec import List, Task, TaskRef
+
+from daskmeans.execution.executors import find_executor
+from daskmeans.execution.graphs import build_retrying_graph
+from daskmeans.execution.retries import call_with_retries
+from daskmeans.io.source import Region
+from daskmeans.io.writers.output import Output, count_rows
+from daskmeans.progress import Advance, track_pass
+
+# The client holds one batch, or one block if that is larger. A batch holds 8 million labels.
+BATCH_BYTES = 32 * 2**20
+BATCH_BLOCKS = 2048  # Bounds the size of each graph when blocks are tiny.
+
+type Block = tuple[Region, list[Any]]
+"""A region of rows, and each column's values in it."""
+
+
+def make_task(name: str, function: Callable[..., Any], /, *arguments: Any) -> Task:
+    """Return a task with a unique key that retries transient errors."""
+    return Task(f"{name}-{uuid.uuid4().hex}", call_with_retries, function, *arguments)
+
+
+def count_region(region: Region) -> int:
+    return math.prod(part.stop - part.start for part in region)
+
+
+class BlockGraph:
+    """The joint graph of Dask arrays, in which they share the tasks that read the input. Close it after use.
+
+    `array_keys` holds the keys of each array's blocks, in C order.
+    """
+
+    def __init__(self, arrays: Sequence[Any]) -> None:
+        self._arrays = arrays  # They own the graph's futures.
+        self._graph, self.array_keys = build_retrying_graph(arrays)
+        self._executor = find_executor()
+
+    def reference_blocks(self, index: int) -> List:
+        """Return a task argument that becomes the list of each array's block `index`."""
+        return List(*(TaskRef(keys[index]) for keys in self.array_keys))
+
+    def run_tasks(self, tasks: Sequence[Task], row_counts: Sequence[int], advance: Advance) -> list[Any]:
+        """Return the results of `tasks`, which may depend on blocks, and report the rows of each as it finishes."""
+        sizes = {task.key: row_count for task, row_count in zip(tasks, row_counts, strict=True)}
+        results: dict[Hashable, Any] = {}
+        self._graph.update({task.key: task for task in tasks})
+        self._executor.compute(self._graph, list(sizes), results.__setitem__, sizes, lambda key: advance(sizes[key]))
+        for key in sizes:
+            del self._graph[key]
+        return [results[key] for key in sizes]
+
+    def close(self) -> None:
+        self._executor.close()
+
+
+def list_row_regions(output: Output) -> dict[int, Region]:
+    """Return the region of each block of a lazy output that has rows, by its index in C order."""
+    regions = slices_from_chunks(output.primary.values.chunks[: len(output.row_shape)])
+    return {index: region for index, region in enumerate(regions) if count_region(region)}
+
+
+def iterate_batches(output: Output) -> Iterator[list[Block]]:
+    """Yield the non-empty blocks of an aligned output in C order. The blocks of a batch are computed in parallel."""
+    if not math.prod(output.primary.shape):
+        return
+    for batch in _compute_batches(output) if output.is_lazy else _slice_batches(output):
+        if output.tally is not None:
+            output.counts.extend(count_rows(blocks[0], blocks.pop()) for _, blocks in batch)
+        yield batch
+
+
+def store_blocks(output: Output, targets: Sequence[Any]) -> None:
+    """Assign each column to its target, an array that supports slicing, from this process."""
+    for region, blocks in itertools.chain.from_iterable(iterate_batches(output)):
+        for target, column, block in zip(targets, output.columns.values(), blocks, strict=True):
+            target[region] = column.encoding.encode_block(block)
+
+
+def _slice_batches(output: Output) -> Iterator[list[Block]]:
+    shape = output.row_shape
+    length = max(1, BATCH_BYTES // (output.row_bytes * math.prod(shape[1:])))
+    for region in slices_from_chunks(normalize_chunks((length, *shape[1:]), shape)):
+        yield [(region, [array[region] for array in output.arrays])]
+
+
+def _compute_batches(output: Output) -> Iterator[list[Block]]:
+    regions = list_row_regions(output)
+    block_bytes, indices = max(map(count_region, regions.values())) * output.row_bytes, iter(regions)
+    # The size of text is known only once it is read, so batches with Arrow columns start small.
+    has_arrow_blocks = any(column.encoding.arrow_type is not None for column in output.columns.values())
+    batch_size = 1 if has_arrow_blocks else _fit_batch_size(block_bytes)
+    with closing(BlockGraph(output.arrays)) as graph, track_pass("write", math.prod(output.row_shape)) as advance:
+        while batch := {index: regions[index] for index in itertools.islice(indices, batch_size)}:
+            tasks = [make_task("collect", list, graph.reference_blocks(index)) for index in batch]
+            results = graph.run_tasks(tasks, list(map(count_region, batch.values())), advance)
+            block_bytes = max(block_bytes, *(sum(block.nbytes for block in blocks) for blocks in results))
+            batch_size = _fit_batch_size(block_bytes)
+            yield list(zip(batch.values(), results, strict=True))
+
+
+def _fit_batch_size(block_bytes: int) -> int:
+    return min(BATCH_BLOCKS, max(1, BATCH_BYTES // block_bytes))
+
+
+def join_matrix_columns(output: Output) -> Output:
+    """Return a matrix whose blocks hold whole rows."""
+    values = output.primary.values
+    if not output.is_lazy or values.numblocks[1] == 1:
+        return output
+    # Four blocks make a batch, so that they are computed in parallel.
+    return output.rechunk_rows(normalize_chunks(("auto", -1), values.shape, BATCH_BYTES // 4, values.dtype))
