@@ -23,9 +23,9 @@ logger = logging.getLogger("daskmeans")
 
 
 @contextmanager
-def lock_destination(destination: Destination) -> Iterator[None]:
-    """Wait for the exclusive lock of the whole file or store. Cached listings from before are discarded."""
-    path = destination.make_hidden_path(token="lock")
+def lock_destination(destination: Destination, token: str = "lock") -> Iterator[None]:
+    """Wait for the exclusive lock of the whole file or store. Each `token` names a lock of its own."""
+    path = destination.make_hidden_path(token=token)
     with (_lock_file if destination.is_local else _lock_object)(destination, path):
         destination.filesystem.invalidate_cache()
         yield

@@ -1,29 +1,20 @@
 """The labels and centers of a source as outputs: what the estimators and the command line write."""
 
-import posixpath
-import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from operator import getitem
 from typing import Any
 
-import dask.array as da
 import numpy as np
-from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import Task, TaskRef
 
 from daskmeans.io.destination import PathLike, resolve_path
 from daskmeans.io.formats import FORMATS
 from daskmeans.io.location import parse_location
-from daskmeans.io.opening import open_column
 from daskmeans.io.provenance import get_row_names
 from daskmeans.io.source import Source
-from daskmeans.io.writers.columns import Column, Encoding
+from daskmeans.io.writers.columns import Column
 from daskmeans.io.writers.output import Output, RowCounts
+from daskmeans.io.writers.source_columns import open_columns, take_rows
 from daskmeans.io.writing import check_destination, check_disjoint, write_output
-
-VECTOR_NAME = "vector"
-"""The name under which `keep_columns` finds the features of any dense source."""
 
 
 class ResultWriter:
@@ -65,7 +56,7 @@ class ResultWriter:
         self._is_partitioned, self._row_names = partition_by_label, get_row_names(X)
         self._options: dict[str, Any] = {"overwrite": overwrite, "inputs": [source, X, *inputs]}
         names = [keep_columns] if isinstance(keep_columns, str) else list(dict.fromkeys(keep_columns))
-        self._kept_columns = _open_kept_columns(source, X, names) if names and labels_path is not None else {}
+        self._kept_columns = open_columns(source, X, names) if names else {}
 
         shape = source.row_shape + ((n_nearest,) if n_nearest > 1 else ())
         centers = np.broadcast_to(0.0, (cluster_count, source.feature_count))
@@ -92,6 +83,18 @@ class ResultWriter:
             write_output(output, path, is_partitioned=self._is_partitioned and name == "labels", **self._options)
         return RowCounts(*map(sum, zip(*counts, strict=True)))
 
+    def check_rows(self, path: PathLike, columns: Mapping[str, np.ndarray]) -> None:
+        """Raise the error that `write_rows` would meet. `columns` have their dtypes and no rows."""
+        check_destination(self._describe_rows(columns), path, **self._options)
+
+    def write_rows(self, path: PathLike, columns: Mapping[str, np.ndarray]) -> None:
+        """Write a table of chosen rows: `columns`, and the kept columns at the flat indices ``columns["index"]``."""
+        write_output(self._describe_rows(columns), path, **self._options)
+
+    def _describe_rows(self, columns: Mapping[str, np.ndarray]) -> Output:
+        kept = take_rows(self._source, self._kept_columns, columns["index"]) if self._kept_columns else {}
+        return Output(_join_columns({name: Column.from_array(values, 1) for name, values in columns.items()}, kept))
+
     def _describe_outputs(self, centers: np.ndarray, labels: Any, distances: Any) -> dict[str, tuple[Output, PathLike]]:
         outputs: dict[str, tuple[Output, PathLike]] = {}
         if self._labels_path is not None:
@@ -109,10 +112,7 @@ class ResultWriter:
         columns = {"label": Column.from_labels(labels, row_ndim)}
         if self.needs_distances:
             columns["distance"] = Column.from_array(distances, row_ndim, item_dimension="neighbor")
-        for name, column in self._kept_columns.items():
-            while name in columns:
-                name = f"source_{name}"
-            columns[name] = column
+        columns = _join_columns(columns, self._kept_columns)
         coordinates = self._source.coordinates
         return Output(columns, coordinates, is_labels=True, cluster_count=cluster_count, row_names=self._row_names)
 
@@ -122,6 +122,15 @@ class ResultWriter:
         if (location := parse_location(path)).name:
             for name in list(output.columns)[1:]:
                 check_disjoint({"--labels": f"{location}_{name}", "--centers": self._centers_path})
+
+
+def _join_columns(results: dict[str, Column], kept_columns: dict[str, Column]) -> dict[str, Column]:
+    columns = dict(results)
+    for name, column in kept_columns.items():
+        while name in columns:
+            name = f"source_{name}"
+        columns[name] = column
+    return columns
 
 
 def _is_one_container(first: PathLike, second: PathLike) -> bool:
@@ -139,47 +148,9 @@ def _describe_centers(centers: np.ndarray, source: Source, format_name: str | No
         centers, names = source.expand_features(centers.reshape(len(centers), -1)), None
     if format_name in ("parquet", "csv"):
         rows = centers.reshape(len(centers), -1)
-        if format_name == "parquet" and (vector_column := _get_vector_column(source)) is not None:
+        if format_name == "parquet" and (vector_column := source.vector_column) is not None:
             return Output({vector_column: Column.from_array(rows, 1)})
         return Output({"center": Column.from_array(rows)}, feature_names=names)
     dimensions = coordinates.dimensions if coordinates else ("feature",) * len(shape)
     column = Column.from_array(centers.reshape(len(centers), *shape))
     return Output({"center": column}, coordinates, ("cluster", *dimensions), names)
-
-
-def _get_vector_column(source: Source) -> str | None:
-    return getattr(source, "vector_column", None)
-
-
-def _open_kept_columns(source: Source, X: Any, names: list[str]) -> dict[str, Column]:
-    if source.table is not None:
-        return _open_table_columns(source, names)
-    columns = {}
-    for name in names:
-        if name not in (VECTOR_NAME, posixpath.basename(source.name)):
-            columns[name] = Column.from_array(open_column(source.name if X is None else X, name, source))
-        elif source.is_sparse:
-            raise ValueError(f"keep_columns cannot include {name!r}: the features of {source.name} are sparse.")
-        else:
-            columns[name] = Column.from_array(source.to_dask(), len(source.row_shape))
-    return columns
-
-
-def _open_table_columns(source: Source, names: list[str]) -> dict[str, Column]:
-    """Return columns whose Dask arrays have Arrow arrays as their blocks, and share one read per block."""
-    from daskmeans.io.tables.kept_columns import open_kept_columns
-
-    kept = open_kept_columns(source, names)
-    tables, columns = kept.to_delayed(), {}
-    reads = HighLevelGraph.merge(*(table.dask for table in tables))
-    for field in kept.schema:
-        key = f"column-{uuid.uuid4().hex}"
-        layer = {
-            (key, index): Task((key, index), getitem, TaskRef(table.key), field.name)
-            for index, table in enumerate(tables)
-        }
-        graph = HighLevelGraph({**reads.layers, key: layer}, {**reads.dependencies, key: set(reads.layers)})
-        list_length = source.feature_count if field.name == _get_vector_column(source) else None
-        encoding = Encoding.from_arrow(field.type, field.name in kept.nullable_names, list_length)
-        columns[field.name] = Column(da.Array(graph, key, (tuple(kept.row_chunks),), dtype=object), encoding)
-    return columns

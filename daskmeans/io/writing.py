@@ -11,6 +11,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from daskmeans.execution.environment import explain_shutdown_errors
 from daskmeans.io.coordinates import Coordinates
 from daskmeans.io.destination import ZARR_METADATA_NAMES, Destination, PathLike, contains_path, resolve_path
 from daskmeans.io.extras import import_extra
@@ -60,6 +61,7 @@ def write_table(
 
 
 @redact_errors()
+@explain_shutdown_errors()
 def write_output(
     output: Output,
     destination: PathLike,
