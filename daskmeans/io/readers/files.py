@@ -9,10 +9,10 @@ from daskmeans.io.arrays.alignment import Opened
 from daskmeans.io.arrays.axes import FeatureAxis
 from daskmeans.io.arrays.joining import join_files
 from daskmeans.io.arrays.stored import Columns, StoredArray
+from daskmeans.io.discovery import find_locations, map_files
 from daskmeans.io.features import FeatureNames
 from daskmeans.io.formats import FORMATS
 from daskmeans.io.location import Location, parse_location
-from daskmeans.io.readers.discovery import find_locations, map_files
 from daskmeans.io.readers.hierarchy import open_member, open_sibling
 from daskmeans.io.tables.opening import open_table_files
 

@@ -11,10 +11,10 @@ from urllib.parse import unquote
 import numpy as np
 
 from daskmeans.io.arrays.chunking import intersect_chunks
+from daskmeans.io.discovery import map_files
 from daskmeans.io.formats import FORMATS
 from daskmeans.io.location import Location, split_query
 from daskmeans.io.read_errors import translate_errors
-from daskmeans.io.readers.discovery import map_files
 from daskmeans.io.tables.arrow import (
     ArrowBackedTable,
     convert_column,
@@ -155,7 +155,8 @@ def _open_part(url: str, format_name: str, partition_values: dict[str, Any]) -> 
 def _add_hive_partitions(parts: list[_Part]) -> list[_Part]:
     """Return `parts` with a column for each directory name of the form ``key=value``. It holds integers or text."""
     paths = [PurePosixPath(split_query(part.table.name)[0]) for part in parts]
-    keys = [dict(map(unquote, name.split("=", 1)) for name in path.parent.parts if "=" in name) for path in paths]
+    pairs = ([name.partition("=") for name in path.parent.parts if "=" in name] for path in paths)
+    keys = [{unquote(key): unquote(value) for key, _, value in parts} for parts in pairs]
     columns = {}
     for name in dict.fromkeys(name for values in keys for name in values):
         texts = [None if (text := values.get(name, _HIVE_NULL)) == _HIVE_NULL else text for values in keys]

@@ -116,7 +116,7 @@ def name_columns(frame: Any, source_name: str) -> tuple[Any, bool]:
 def _describe_frame(native: Any) -> Schema:
     frame = nw.from_native(native, eager_only=True)
     # Building a narwhals series for each column would dominate a prediction on a wide pandas frame.
-    dtypes = native.dtypes if frame.implementation.is_pandas() else [None] * len(frame.columns)
+    dtypes: Any = native.dtypes if frame.implementation.is_pandas() else [None] * len(frame.columns)
     return {
         name: Column(dtype) if _is_numpy_dtype(dtype, "biufM") else _describe_series(frame.get_column(name))
         for name, dtype in zip(frame.columns, dtypes, strict=True)

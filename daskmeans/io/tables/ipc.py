@@ -54,7 +54,8 @@ def open_ipc(url: str) -> IpcTable:
         file.seek(0)
         reader = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(file, options=options)
         batches: Iterator[Any] = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
-        offsets, sizes, schemas = [file.tell()], [], {}
+        offsets, schemas = [file.tell()], {}
+        sizes: list[int] = []
         for batch in batches:
             if len(batch):
                 schemas[f"record batch {len(sizes)}"] = describe_table(batch, "it")
