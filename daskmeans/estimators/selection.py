@@ -107,7 +107,7 @@ class ClusterCountSelection:
         optima, boundary_optima = self.optima, self.boundary_optima
         columns = [["k", *map(str, self.candidates)]]
         for name, scores in self.scores.items():
-            cells = ["-" if np.isnan(score) else f"{score:.7g}" for score in scores]
+            cells = list(map(_format_score, scores))
             markers = [" *" if count == optima.get(name) else "  " for count in self.candidates]
             columns.append([f"{name}  ", *map(str.__add__, cells, markers, strict=True)])
         columns = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
@@ -116,6 +116,21 @@ class ClusterCountSelection:
             note = ", at the end of the range" * (name in boundary_optima)
             lines.append(f"* {name} ({CRITERIA[name]} is better): k={optimum}{note}")
         return "\n".join([*lines, self.describe_recommendation()])
+
+    def _repr_html_(self) -> str:
+        """Return the table for a notebook, with each optimum in bold. It holds no text from the input."""
+        optima, rows = self.optima, ["".join(f"<th>{name}</th>" for name in ("k", *self.scores))]
+        for index, count in enumerate(self.candidates):
+            cells = [f"<th>{count}</th>"]
+            for name, scores in self.scores.items():
+                text = _format_score(scores[index])
+                cells.append(f"<td><b>{text}</b></td>" if count == optima.get(name) else f"<td>{text}</td>")
+            rows.append("".join(cells))
+        return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table><p>{self.describe_recommendation()}</p>"
+
+
+def _format_score(score: float) -> str:
+    return "-" if np.isnan(score) else f"{score:.7g}"
 
 
 def _check_candidates(candidates: Iterable[int]) -> list[int]:

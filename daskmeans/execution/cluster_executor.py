@@ -115,7 +115,7 @@ class ClusterExecutor:
             for future in futures.values():
                 future.release()
 
-    def _drain_futures(self, pending: dict[Hashable, Future], collect: Callable[[list[Future]], None]) -> None:
+    def _drain_futures(self, pending: dict[Any, Future], collect: Callable[[list[Future]], None]) -> None:
         """Pass batches of finished futures to `collect`, which removes them from `pending`, until none is left."""
         completed, checked_workers = dask_internals.CompletionQueue(self.client, pending.values()), None
         while pending:

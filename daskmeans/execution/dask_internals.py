@@ -33,7 +33,7 @@ def convert_to_nodes(graph: Mapping[Any, Any]) -> dict[Any, GraphNode]:
     return convert_legacy_graph(dict(graph))
 
 
-def is_shuffle_barrier(node: GraphNode) -> bool:
+def is_shuffle_barrier(node: GraphNode | None) -> bool:
     """Return whether `node` separates the inputs of a P2P shuffle from its outputs. The scheduler finds it by key."""
     module = sys.modules.get("distributed.shuffle._core")
     return module is not None and isinstance(node, module.P2PBarrierTask)
@@ -95,7 +95,7 @@ def list_worker_memory(client: Client) -> list[WorkerMemory]:
     return client.run_on_scheduler(_list_worker_memory)
 
 
-def is_any_key_held(client: Client, keys: list[Hashable]) -> bool:
+def is_any_key_held(client: Client, keys: list[Any]) -> bool:
     """Return whether a worker holds any of `keys`. ``Client.who_has`` accepts only unreleased futures."""
     return any(client.sync(client.scheduler.who_has, keys=keys).values())
 

@@ -61,8 +61,11 @@ def _optimize_graph(graph: HighLevelGraph, keys: list[Any]) -> tuple[Graph, dict
     }
 
 
-def _reads_shuffle(graph: Graph, node: GraphNode) -> bool:
-    return any(is_shuffle_barrier(graph.get(key)) for key in node.dependencies)
+def can_inline(graph: Graph, key: Any) -> bool:
+    """Return whether `key` is a node that any worker may run: neither annotated nor the output of a shuffle."""
+    if key not in graph or _get_annotations(graph[key]):
+        return False
+    return not any(is_shuffle_barrier(graph.get(dependency)) for dependency in graph[key].dependencies)
 
 
 def build_retrying_graph(arrays: Sequence[da.Array]) -> tuple[Graph, list[list[Any]]]:
@@ -95,26 +98,23 @@ def inline_blocks(graph: Graph, keys: Sequence[Any]) -> list[GraphNode]:
     """Return a node for each of `keys`, to nest in the task that uses it.
 
     A node includes the reads that only it needs, so a block of many chunks is one task and is never transferred.
-    Annotated tasks and the outputs of a shuffle stay separate, because they may be restricted to certain workers.
     """
     dependent_counts = Counter(keys) + Counter(key for node in graph.values() for key in node.dependencies)
 
-    def can_inline(key: Any) -> bool:
-        if dependent_counts[key] != 1 or key not in graph:
-            return False
-        return not (_get_annotations(graph[key]) or _reads_shuffle(graph, graph[key]))
+    def is_exclusive(key: Any) -> bool:
+        return dependent_counts[key] == 1 and can_inline(graph, key)
 
     def resolve_alias(key: Any) -> Any:
-        while can_inline(key) and isinstance(graph[key], Alias):
+        while is_exclusive(key) and isinstance(graph[key], Alias):
             key = graph[key].target
         return key
 
     def is_read(key: Any) -> bool:
-        return can_inline(key) and all(isinstance(graph.get(each), DataNode) for each in graph[key].dependencies)
+        return is_exclusive(key) and all(isinstance(graph.get(each), DataNode) for each in graph[key].dependencies)
 
     nodes: list[GraphNode] = []
     for key in map(resolve_alias, keys):
-        if not can_inline(key):
+        if not is_exclusive(key):
             nodes.append(Alias(key))
             continue
         reads = {each: graph[target] for each in graph[key].dependencies if is_read(target := resolve_alias(each))}

@@ -1,7 +1,9 @@
 """Checking and writing of the HTML report."""
 
+import html
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from daskmeans.estimators.base import CenterModel
@@ -11,8 +13,19 @@ from daskmeans.io.archive import PathLike
 from daskmeans.io.atomic import open_atomic
 from daskmeans.io.extras import import_extra
 from daskmeans.io.writing import check_file
-from daskmeans.reports.markup import build_page
-from daskmeans.reports.survey import survey_points
+from daskmeans.reports.aggregation import aggregate_points
+
+
+@dataclass(frozen=True)
+class Report:
+    """The `html` of a written report. A notebook displays it."""
+
+    html: str = field(repr=False)
+
+    def _repr_html_(self) -> str:
+        # The frame keeps the page's style and the notebook's apart.
+        attributes = 'title="k-means report" sandbox style="width:100%;height:48rem;border:0"'
+        return f'<iframe {attributes} srcdoc="{html.escape(self.html)}"></iframe>'
 
 
 def check_report(path: PathLike, *, overwrite: bool = False, inputs: Sequence[Any] = ()) -> None:
@@ -25,7 +38,7 @@ def check_report(path: PathLike, *, overwrite: bool = False, inputs: Sequence[An
 
 def write_report(
     path: PathLike, model_or_selection: CenterModel | ClusterCountSelection, X: Any, *, overwrite: bool = False
-) -> None:
+) -> Report:
     """Write one self-contained HTML page that describes a model and how it clusters `X`.
 
     It makes one pass over `X`, on the active ``distributed`` client if there is one. It needs the ``plots`` extra.
@@ -41,12 +54,17 @@ def write_report(
     overwrite : bool, default False
         Whether to replace an existing file.
 
+    Returns
+    -------
+    Report
+        The page as `html`. A notebook displays it.
+
     Examples
     --------
     >>> import tempfile
     >>> from daskmeans import KMeans
     >>> X = [[0, 0], [0, 2], [10, 0], [10, 2]]
-    >>> write_report(f"{tempfile.mkdtemp()}/report.html", KMeans(2).fit(X), X)
+    >>> report = write_report(f"{tempfile.mkdtemp()}/report.html", KMeans(2).fit(X), X)
     """
     selection = model_or_selection if isinstance(model_or_selection, ClusterCountSelection) else None
     model = selection.model if selection else model_or_selection
@@ -56,26 +74,12 @@ def write_report(
         )
     check_report(path, overwrite=overwrite, inputs=[X])
 
-    from daskmeans.reports import sections  # It imports matplotlib.
+    from daskmeans.reports.page import render_page  # It imports matplotlib.
 
     job = QueryJob(model, X)
-    source, centers = job.source, job.centers
     with job.open_points() as points:
-        survey = survey_points(points, centers, seed=0)
-    default_names = source.feature_names or [f"x{index}" for index in range(source.feature_count)]
-    feature_names = list(map(str, getattr(model, "feature_names_in_", default_names)))
-    page = build_page(
-        "k-means report",
-        source.name,
-        [
-            sections.build_summary(model, source, survey),
-            sections.build_selection(selection) if selection else None,
-            sections.build_sizes(survey.sizes),
-            sections.build_profiles(centers, survey, feature_names),
-            sections.build_projection(centers, survey, feature_names),
-            sections.build_label_map(source, survey),
-            sections.build_convergence(model.history_),
-        ],
-    )
-    with open_atomic(path) as file:
+        aggregates = aggregate_points(points, job.centers, seed=0)
+    page = render_page(job, aggregates, selection)
+    with open_atomic(path, overwrite=overwrite, inputs=[X]) as file:
         file.write(page.encode())
+    return Report(page)

@@ -1,4 +1,5 @@
 import base64
+import html
 import re
 import sys
 from html.parser import HTMLParser
@@ -11,6 +12,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import xarray as xr
+from scipy.spatial.distance import pdist
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
 from daskmeans import KMeans, XMeans, write_report
@@ -19,14 +21,13 @@ from daskmeans.assignment.metrics import Euclidean
 from daskmeans.estimators.center_cache import get_centers
 from daskmeans.estimators.job import QueryJob
 from daskmeans.estimators.selection import ClusterCountSelection
-from daskmeans.reports import survey as survey_module
+from daskmeans.reports import aggregation
 from daskmeans.reports.geometry import compute_profiles, project_sample
-from daskmeans.reports.markup import build_element
 from daskmeans.rows import RowSet
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 
-SECTIONS = ["summary", "cluster-sizes", "center-profiles", "projection", "convergence"]
+SECTIONS = ["summary", "cluster-sizes", "center-profiles", "projection", "exemplars"]
 RANDOM = np.random.default_rng(0)
 POINTS = np.repeat(10 * np.eye(3), [300, 200, 100], axis=0) + RANDOM.random((600, 3))
 
@@ -54,11 +55,11 @@ class Page(HTMLParser):
 
     def handle_data(self, data):
         self.text[self.section].append(data)
-        if self.tag in ("td", "th"):
+        if self.tag in ("td", "th") and data.strip():
             self.rows[self.section][-1].append(data)
 
     def get_text(self, section):
-        return " ".join(self.text[section])
+        return " ".join(" ".join(self.text[section]).split())
 
     def get_sizes(self):
         return [int(row[1].replace(",", "")) for row in self.rows["center-profiles"][1:]]
@@ -73,16 +74,16 @@ def create_page(tmp_path):
     return create_page
 
 
-def run_survey(model, X):
+def compute_aggregates(model, X):
     job = QueryJob(model, X)
     with job.open_points() as points:
-        return survey_module.survey_points(points, job.centers, 0)
+        return aggregation.aggregate_points(points, job.centers, 0)
 
 
 def test_page_describes_the_model(create_page, tmp_path):
     model = KMeans(3, random_state=0).fit(POINTS)
     page = create_page(model, POINTS)
-    assert list(page.text)[1:] == SECTIONS
+    assert list(page.text)[1:6] == SECTIONS
     assert f"{model.inertia_:.8g}" in page.get_text("summary")
     assert page.get_sizes() == model.cluster_sizes_.tolist()
     table = np.array([row[3:] for row in page.rows["center-profiles"][1:]], float)
@@ -170,40 +171,100 @@ def test_names_stay_text(create_page, tmp_path):
     assert set(expected) <= set(page.figure_text["projection"])
 
 
-def test_credentials_in_urls_are_left_out():
-    assert build_element("p", "https://name:secret@localhost/a.zarr?token=1") == "<p>https://localhost/a.zarr</p>"
-    assert build_element("p", "s3://lake/part-?.h5/x@y") == "<p>s3://lake/part-?.h5/x@y</p>"
+def test_exemplars_show_their_text_as_text(create_page, tmp_path):
+    texts = [f"<b>{index}</b> https://name:secret@localhost/?token=1\n{'x' * 400}" for index in range(len(POINTS))]
+    table = pd.DataFrame({"title": texts, "author": pd.array([None, "Zoë"] * 300, "str"), "embedding": list(POINTS)})
+    table.to_parquet(path := tmp_path / "table.parquet", row_group_size=100)
+    model = KMeans(3, random_state=0).fit(path)
+    page = create_page(model, path)
+    header, *rows = page.rows["exemplars"]
+    assert header == ["cluster", "row", "distance", "title", "author"]
+    distances = np.linalg.norm(POINTS[:, None] - model.cluster_centers_, axis=2)
+    for row, index in zip(rows, np.argsort(distances, axis=0)[:5].T.ravel(), strict=True):
+        position, distance, title = row[-3 - index % 2 :][:3]
+        assert (int(position), float(distance)) == (index, pytest.approx(distances[index].min(), rel=1e-3))
+        assert re.fullmatch(rf"<b>{index}</b> https://\*\*\*@localhost/\?\*\*\* x+…", title)
+    assert "b" not in page.tags
+    assert "embedding (3 values)" in page.get_text("summary")
+    assert "embedding[" not in " ".join(map(page.get_text, page.text))
+
+
+def test_imbalance_factor_and_tiny_clusters(create_page):
+    X = np.vstack([POINTS, [[1e6, 0, 0]]])
+    model = KMeans(4, init=X[[0, 300, 500, 600]]).fit(X)
+    page = create_page(model, X)
+    assert f"imbalance factor is {4 * (300**2 + 200**2 + 100**2 + 1) / 601**2:.2f}" in page.get_text("cluster-sizes")
+    assert "of the mean size: 3 (1 row)." in page.get_text("cluster-sizes")
+    assert "outliers beyond the axes: 1." in page.get_text("projection")
+    assert (
+        max(
+            abs(float(text.replace("\N{MINUS SIGN}", "-")))
+            for text in page.figure_text["projection"]
+            if text[-1].isdigit()
+        )
+        < 20
+    )
+
+
+@pytest.mark.parametrize("convert", [np.array, scipy.sparse.csr_array])
+def test_outliers_do_not_turn_the_projection(convert):
+    X = np.column_stack([POINTS, np.zeros((600, 2))])
+    X[:2, 3:] = 1e6 * np.eye(2)
+    projection = project_sample(
+        RowSet(np.arange(600), convert(X), np.ones(600)), Centers(X[[9, 399, 599]], Euclidean()), str
+    )
+    np.testing.assert_allclose(pdist(projection.centers), pdist(X[[9, 399, 599]]), rtol=0.01)
+
+
+@pytest.mark.parametrize("calendar", ["standard", "360_day"])
+@pytest.mark.parametrize("n_clusters", [2, 7])
+def test_centers_along_time_are_series(create_page, calendar, n_clusters):
+    times = xr.date_range("2001-01-01", periods=6, freq="MS", calendar=calendar)
+    coordinates = {"time": times, "lat": [-0.25, 0, 0.25], "lon": 10.0 + np.arange(4)}
+    cube = xr.DataArray(RANDOM.random((6, 3, 4)), coordinates, attrs={"units": "K"})
+    model = KMeans(n_clusters, feature_axis="time", random_state=0).fit(cube)
+    page = create_page(model, cube)
+    assert {"time", "K"} <= set(page.figure_text["center-profiles"])
+    assert page.rows["center-profiles"][0][-2:] == ["2001-05-01", "2001-06-01"]
+    nearest = cube.isel(((cube - model.cluster_centers_[0][:, None, None]) ** 2).sum("time").argmin(...))
+    assert page.rows["exemplars"][1][1] == f"lat={float(nearest.lat):g}, lon={float(nearest.lon):g}"
+
+
+def test_report_displays_in_a_notebook(tmp_path):
+    report = write_report(path := tmp_path / "report.html", KMeans(3, random_state=0).fit(POINTS), POINTS)
+    frame = re.fullmatch(r'<iframe [^>]*sandbox[^>]* srcdoc="([^"<>]*)"></iframe>', report._repr_html_())
+    assert html.unescape(frame[1]) == path.read_text("utf-8")
 
 
 def test_one_pass_gives_the_same_sample_for_any_chunking():
     X, row_counts = RANDOM.random((12_000, 3)), []
     model = KMeans(4, random_state=0).fit(X)
     lazy = da.from_array(X, (1700, 3)).map_blocks(lambda block: row_counts.append(len(block)) or block, meta=X[:0])
-    survey = run_survey(model, lazy)
+    aggregates = compute_aggregates(model, lazy)
     assert sum(row_counts) == len(X)
-    np.testing.assert_array_equal(survey.sizes, model.cluster_sizes_)
-    np.testing.assert_array_equal(survey.sample.rows, X[run_survey(model, X).sample.indices])
-    assert survey.sample.indices.mean() == pytest.approx(len(X) / 2, rel=0.03)
+    np.testing.assert_array_equal(aggregates.sizes, model.cluster_sizes_)
+    np.testing.assert_array_equal(aggregates.sample.rows, X[compute_aggregates(model, X).sample.indices])
+    assert aggregates.sample.indices.mean() == pytest.approx(len(X) / 2, rel=0.03)
 
 
 def test_sample_of_wide_rows_is_bounded_in_bytes():
     X = da.ones((300, 30_000), chunks=(50, -1))
-    survey = run_survey(KMeans(1).fit(np.zeros((1, 30_000))), X)
-    assert survey_module.SAMPLE_BYTES / 2 < survey.sample.rows.nbytes <= survey_module.SAMPLE_BYTES
+    aggregates = compute_aggregates(KMeans(1).fit(np.zeros((1, 30_000))), X)
+    assert aggregation.SAMPLE_BYTES / 2 < aggregates.sample.rows.nbytes <= aggregation.SAMPLE_BYTES
 
 
 @pytest.mark.usefixtures("client")
 def test_label_map_on_a_cluster(create_page, monkeypatch):
-    monkeypatch.setattr(survey_module, "MAX_MAP_LENGTH", 10)
+    monkeypatch.setattr(aggregation, "MAX_MAP_LENGTH", 10)
     values = RANDOM.random((2, 3, 19, 25))
     values[:, :, :4, :4] = np.nan
     cube = xr.DataArray(values, {"lat": 40.0 + np.arange(19)}, ("time", "band", "lat", "lon"))
     model = KMeans(4, feature_axis="band", random_state=0).fit(cube)
     lazy = cube.chunk(time=1, lat=7, lon=11)
-    np.testing.assert_array_equal(run_survey(model, lazy).label_map, model.labels_[0, ::2, ::3])
+    np.testing.assert_array_equal(compute_aggregates(model, lazy).label_map, model.labels_[0, ::2, ::3])
     page = create_page(model, lazy)
     assert "19 by 25 cells, at index 0 of time, in steps of 2 and 3. Omitted" in page.get_text("label-map")
-    assert {"lat", "lon", "40"} <= set(page.figure_text["label-map"])
+    assert {"lat", "lon", "50"} <= set(page.figure_text["label-map"])
 
 
 @pytest.mark.parametrize("convert", [np.array, scipy.sparse.csr_array])
@@ -211,14 +272,16 @@ def test_projection_keeps_the_standardized_distances_of_rows_in_a_plane(convert)
     deviations = np.array([1.0, 10.0, 100.0, 1000.0])
     scaled = RANDOM.random((30, 2)) @ RANDOM.random((2, 4)) + 5
     sample = RowSet(np.arange(30), convert(scaled * deviations), np.ones(30))
-    projection = project_sample(sample, Centers(scaled[:2] * deviations, Euclidean(deviations)), list("abcd"))
+    projection = project_sample(sample, Centers(scaled[:2] * deviations, Euclidean(deviations)), str)
     distances = np.linalg.norm(projection.rows - projection.centers[0], axis=1)
     np.testing.assert_allclose(distances, np.linalg.norm(scaled - scaled[0], axis=1), atol=1e-8)
 
 
 def test_profiles_are_standard_scores():
     model = KMeans(3, random_state=0).fit(POINTS)
-    profiles = compute_profiles(RowSet(np.arange(600), POINTS, None), get_centers(model), model.cluster_sizes_, 3)
+    profiles = compute_profiles(
+        RowSet(np.arange(600), POINTS, None), get_centers(model), model.cluster_sizes_, range(3)
+    )
     np.testing.assert_allclose(profiles.scores, (model.cluster_centers_ - POINTS.mean(axis=0)) / POINTS.std(axis=0))
 
 
@@ -230,6 +293,9 @@ def test_selection_shows_each_optimum(create_page):
     assert optima == ["3", "4", "2"]
     assert "BIC recommends k = 3" in page.get_text("number-of-clusters")
     assert page.get_text("number-of-clusters").count("end of the range") == 2
+    assert "criteria disagree" in page.get_text("number-of-clusters")
+    table = ElementTree.fromstring(f"<div>{selection._repr_html_()}</div>")
+    assert [[cell.text for cell in row.iterfind("td/b")] for row in table.iter("tr")] == [[], [], ["3"], ["3"], ["3"]]
 
 
 def test_failure_keeps_the_earlier_report(tmp_path, monkeypatch):

@@ -1,10 +1,11 @@
-"""The one pass that a report makes: cluster totals, a uniform sample and the pixels of a label map."""
+"""The one pass that a report makes: cluster totals, exemplars, a uniform sample and the pixels of a label map."""
 
 import math
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from daskmeans.algorithms.members import Members, find_segment_exemplars
 from daskmeans.algorithms.priority import PrioritySample, Request, sample_segment
 from daskmeans.assignment.centers import Centers
 from daskmeans.points.base import NO_ROWS_MESSAGE, Points, Reduction
@@ -13,7 +14,8 @@ from daskmeans.rows import RowSet
 
 # More rows only saturate a scatter plot. Wide rows meet the limit in bytes first.
 MAX_SAMPLE_ROWS, MIN_SAMPLE_ROWS, SAMPLE_BYTES = 5000, 50, 16 * 2**20
-MAX_MAP_LENGTH = 1024
+MAX_MAP_LENGTH = 1024  # cells per side: about the pixels that the page gives a map
+EXEMPLAR_COUNT = 5  # per cluster, the default of find_exemplars
 
 
 class MapGrid(NamedTuple):
@@ -49,34 +51,39 @@ class _Totals(NamedTuple):
     sizes: np.ndarray
     costs: np.ndarray
     partly_missing_count: int
+    exemplars: Members
     sample: PrioritySample
     pixels: list[np.ndarray]
 
     def __sizeof__(self) -> int:
-        return self.sample.__sizeof__() + sum(array.nbytes for array in (self.sizes, self.costs, *self.pixels))
+        array_bytes = sum(array.nbytes for array in (self.sizes, self.costs, *self.pixels))
+        return self.exemplars.__sizeof__() + self.sample.__sizeof__() + array_bytes
 
     def merge(self, other: _Totals) -> _Totals:
         return _Totals(
             self.sizes + other.sizes,
             self.costs + other.costs,
             self.partly_missing_count + other.partly_missing_count,
+            self.exemplars.merge(other.exemplars),
             self.sample.merge(other.sample),
             self.pixels + other.pixels,
         )
 
 
-class Survey(NamedTuple):
+class Aggregates(NamedTuple):
     """`sizes` and `costs` are unweighted totals per cluster. `label_map` holds the labels on `grid`."""
 
     sizes: np.ndarray
     costs: np.ndarray
     partly_missing_count: int
+    exemplar_indices: np.ndarray
+    exemplar_costs: np.ndarray
     sample: RowSet
     grid: MapGrid | None
     label_map: np.ndarray | None
 
 
-def _survey_segment(segment: Segment, argument: tuple[Centers, Request, MapGrid | None]) -> _Totals:
+def _aggregate_segment(segment: Segment, argument: tuple[Centers, Request, MapGrid | None]) -> _Totals:
     centers, request, grid = argument
     labels, costs, statistics = segment.assign(centers, with_costs=True)
     sizes, total_costs = (np.bincount(labels + 1, weights, len(centers) + 1)[1:] for weights in (None, costs))
@@ -84,15 +91,18 @@ def _survey_segment(segment: Segment, argument: tuple[Centers, Request, MapGrid 
     if grid is not None and (indices := segment.get_indices())[0] < math.prod(grid.lengths):
         pixels.append(grid.select_pixels(indices, labels))
     sample = sample_segment(segment, labels, costs, request)
-    return _Totals(sizes, total_costs, statistics.partly_missing_count, sample, pixels)
+    exemplars = find_segment_exemplars(segment, labels, costs, len(centers), EXEMPLAR_COUNT)
+    return _Totals(sizes, total_costs, statistics.partly_missing_count, exemplars, sample, pixels)
 
 
-def survey_points(points: Points, centers: Centers, seed: int) -> Survey:
+def aggregate_points(points: Points, centers: Centers, seed: int) -> Aggregates:
     limit = int(np.clip(SAMPLE_BYTES // max(points.shape.row_bytes, 1), MIN_SAMPLE_ROWS, MAX_SAMPLE_ROWS))
     request = Request(seed, np.ones(len(centers)), np.array([np.inf, 0.0]), limit)
     grid = MapGrid.from_row_shape(points.plan.row_shape)
-    totals = points.map_reduce(Reduction("report", _survey_segment, _Totals.merge, (centers, request, grid)))
+    totals = points.map_reduce(Reduction("report", _aggregate_segment, _Totals.merge, (centers, request, grid)))
     if not totals.sizes.any():
         raise ValueError(NO_ROWS_MESSAGE)
     sample, label_map = totals.sample.shrink(limit).get_rows(), grid and grid.assemble_image(totals.pixels)
-    return Survey(totals.sizes, totals.costs, totals.partly_missing_count, sample, grid, label_map)
+    return Aggregates(
+        totals.sizes, totals.costs, totals.partly_missing_count, *totals.exemplars.to_table(), sample, grid, label_map
+    )
