@@ -1,3 +1,0 @@
-from daskmeans.execution.cluster_executor import ClusterExecutor
-
-__all__ = ["ClusterExecutor"]
