@@ -88,6 +88,7 @@ _ROWS = (
         signatures=(b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
         extra="geotiff",
         reader="geotiff:open_geotiff",
+        writer="geotiff",
     ),
     Format(name="npy", suffixes=(".npy",), signatures=(b"\x93NUMPY",), reader="raw:open_npy", writer="npy"),
     Format(
@@ -117,9 +118,6 @@ _ROWS = (
         reader="csv:open_csv",
         writer="csv",
         is_table=True,
-    ),
-    Format(
-        name="geotiff", suffixes=(".tif", ".tiff"), extra="geotiff", reader="geotiff:open_geotiff", writer="geotiff"
     ),
 )
 FORMATS = {row.name: row for row in _ROWS}

@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 import h5py
 
 from daskmeans.io.location import is_local, open_file
-from daskmeans.io.versions import FileVersion
+from daskmeans.io.versions import FileVersion, wait_for_clock_tick
 
 HISTORY_ATTRIBUTE = "daskmeans_history"
 
@@ -40,17 +39,19 @@ class DatasetVersion(FileVersion):
 
 def record_update(staged_path: str | Path, version: FileVersion, written_paths: Sequence[str]) -> None:
     """Record in a closed copy of the file of `version` that it differs only in the arrays `written_paths`."""
-    # File systems store whole seconds exactly. Any other program that changes the file sets another time.
-    seconds = int(time.time())
+    # The copy's present time, which its file system can store exactly. Any later change by a program sets another.
+    os.utime(staged_path)
+    modified = Path(staged_path).stat().st_mtime_ns
     with h5py.File(staged_path, "r+") as file:
         updates = [*_read_updates(file, version.url)[-_UPDATE_LIMIT + 1 :], [version.token, list(written_paths)]]
-        file.attrs[HISTORY_ATTRIBUTE] = json.dumps({"modified": seconds, "updates": updates})
-    os.utime(staged_path, (seconds, seconds))
+        file.attrs[HISTORY_ATTRIBUTE] = json.dumps({"modified": modified, "updates": updates})
+    os.utime(staged_path, ns=(modified, modified))
+    wait_for_clock_tick(modified)
 
 
 def _read_updates(file: h5py.File, url: str) -> list[Any]:
     """Return each update's previous token and written paths, unless another program has changed the file since."""
     history = json.loads(file.attrs.get(HISTORY_ATTRIBUTE, "null"))
-    if history is None or (is_local(url) and Path(url).stat().st_mtime_ns != history["modified"] * 10**9):
+    if history is None or (is_local(url) and Path(url).stat().st_mtime_ns != history["modified"]):
         return []
     return history["updates"]

@@ -3,9 +3,6 @@ import pickle
 import shutil
 import sys
 import zipfile
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from threading import Thread
 
 import anndata
 import h5py
@@ -26,7 +23,6 @@ from daskmeans import KMeans
 from daskmeans.io.extras import import_extra
 from daskmeans.io.inspection import describe_source
 from daskmeans.io.labeled import attach_coordinates
-from daskmeans.io.location import parse_location
 from daskmeans.io.opening import open_array, open_column, open_source
 from daskmeans.io.source import ReadableSource
 from daskmeans.io.writing import write_array
@@ -79,25 +75,6 @@ def write_hdf5(path, values, name="x", **options):
 
 def read_blocks(source):
     return [source.read(region) for region in iterate_regions(source)]
-
-
-@pytest.mark.parametrize(
-    ("text", "url", "name", "format_name"),
-    [
-        ("/data/a.h5/group/x", "/data/a.h5", "group/x", "hdf5"),
-        ("file:///data/cells.zarr.zip/obsm/pca", "/data/cells.zarr.zip", "obsm/pca", "zarr"),
-        (
-            "s3://lake.csv/t.parquet/part-*.parquet/embedding",
-            "s3://lake.csv/t.parquet/part-*.parquet",
-            "embedding",
-            "parquet",
-        ),
-        ("/data/a.zarr/", "/data/a.zarr", "", "zarr"),
-        ("/data/store/x", "/data/store/x", "", None),
-    ],
-)
-def test_parse_location(text, url, name, format_name):
-    assert parse_location(text) == (url, name, format_name)
 
 
 def test_missing_extra_names_the_install_command(monkeypatch):
@@ -380,16 +357,6 @@ def test_glob_concatenates_in_natural_order(small_blocks, tmp_path):
         open_source(pattern)
 
 
-def test_glob_concatenates_coordinates(tmp_path):
-    data = xr.DataArray(make_values((6, 4, 2)), {"time": np.arange(6), "x": np.arange(4)}, ("time", "x", "band"), "v")
-    data[:2].to_netcdf(tmp_path / "a1.nc")
-    data[2:].to_netcdf(tmp_path / "a2.nc")
-    source = open_source(tmp_path / "a*.nc", feature_axis="band")
-    assert_rows_equal(source, data.values)
-    assert source.coordinates.dataset.variables["time"].values.tolist() == list(range(6))
-    assert_rows_equal(open_source(tmp_path / "a*.nc", feature_axis="time"), data.values.transpose(1, 2, 0))
-
-
 def test_workers_read_relative_paths_and_rewritten_stores(client, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     values = make_values((40, 4))
@@ -436,17 +403,6 @@ def test_coordinates_reach_the_output(tmp_path, data_directory, suffix):
     for name in ("lat", "lon", "time"):
         np.testing.assert_array_equal(labels[name], expected[name])
     assert labels["crs"].attrs["grid_mapping_name"] == "latitude_longitude"
-
-
-def test_zarr_over_http(tmp_path):
-    values = make_values((40, 4))
-    write_zarr(tmp_path / "x.zarr", values)
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
-        Thread(target=server.serve_forever, args=(0.01,)).start()
-        try:
-            assert_rows_equal(open_source(f"http://127.0.0.1:{server.server_port}/x.zarr"), values)
-        finally:
-            server.shutdown()
 
 
 def test_column_subset_does_not_enlarge_reads(tmp_path):

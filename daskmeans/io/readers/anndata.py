@@ -11,8 +11,11 @@ import numpy as np
 from daskmeans.io.arrays.stored import Selection, StoredArray, get_fields
 from daskmeans.io.readers.container import Container, Node
 
-# For each encoding with numbered members: the array of their names, and the prefix of their numbers.
-_NUMBERED_LAYOUTS = {("dict", "0.2.0"): ("keys", "item_"), ("dataframe", "0.3.0"): ("columns", "column_")}
+# For each encoding with numbered members: the attribute or else the array of their names, and their prefix.
+_NUMBERED_LAYOUTS = {
+    ("dict", "0.2.0"): ("dict:keys", "keys", "item_"),
+    ("dataframe", "0.3.0"): ("df:columns", "columns", "column_"),
+}
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -51,7 +54,9 @@ def resolve_path(container: Container, path: str) -> str:
     parent, name = posixpath.split(path)
     parent = resolve_path(container, parent)
     if (group := container.get_node(parent)) and (layout := _NUMBERED_LAYOUTS.get(_get_encoding(group))):
-        names, (_, prefix) = _read_column(container, posixpath.join(parent, layout[0])), layout
+        attribute, array_name, prefix = layout
+        names = group.attributes.get(attribute)
+        names = _read_column(container, posixpath.join(parent, array_name)) if names is None else list(names)
         if name in names:
             name = f"{prefix}{names.index(name)}"
         elif name == "_index" and "df:index" in group.attributes:

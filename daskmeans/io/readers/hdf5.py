@@ -6,11 +6,13 @@ is open only during a read, because an open reader blocks writers.
 
 import math
 import operator
+import os
 import posixpath
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +53,12 @@ _DECOMPRESSORS = {
 }
 _INTERNAL_ATTRIBUTES = ("CLASS", "NAME", "DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST")
 _PLACEHOLDER_PREFIX = "This is a netCDF dimension but not a netCDF variable"
+
+# Importing netCDF4 points HDF5 at plugins that were built for another copy of the library, and lack some codecs.
+# Filters can be replaced only while no open dataset uses them.
+if "HDF5_PLUGIN_PATH" in os.environ and find_spec("hdf5plugin"):
+    with suppress(RuntimeError):
+        import_extra("hdf5plugin", "hdf5-filters").register(force=True)
 
 
 @contextmanager
@@ -155,6 +163,7 @@ class Hdf5Container(Container):
         self.file, self._is_borrowed = file, url is None
         self._has_url = url is not None or (file.driver in ("sec2", "stdio") and Path(file.filename).is_file())
         self.url = url or (str(Path(file.filename).absolute()) if self._has_url else file.filename)
+        self._nodes: dict[str, Node | None] = {}
         if file.mode != "r":
             file.flush()
         elif version is None and self._has_url:
@@ -162,6 +171,11 @@ class Hdf5Container(Container):
         self._version = version  # None for a file that the caller has open for writing, and so is free to change.
 
     def get_node(self, path: str) -> Node | None:
+        if path not in self._nodes:
+            self._nodes[path] = self._read_node(path)
+        return self._nodes[path]
+
+    def _read_node(self, path: str) -> Node | None:
         with translate_errors(self.get_name(path), requires_errno=True):
             member = self.file.get(f"/{path}")
             if not isinstance(member, h5py.Group | h5py.Dataset):
@@ -270,7 +284,7 @@ def _describe_absent_values(dataset: h5py.Dataset, name: str) -> tuple[str, ...]
 def _get_full_shape(dataset: h5py.Dataset) -> tuple[int, ...]:
     """Return the shape in NetCDF, where an unlimited dimension is as long as its longest variable."""
     shape = list(dataset.shape or ())
-    for axis, limit in enumerate(dataset.maxshape or ()):
+    for axis, limit in enumerate(dataset.maxshape if dataset.chunks else ()):
         if limit is None and (dataset.is_scale or len(dataset.dims[axis])):
             scale = dataset if dataset.is_scale else dataset.dims[axis][0]
             if "_Netcdf4Dimid" in scale.attrs:
