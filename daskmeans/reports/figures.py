@@ -12,6 +12,7 @@ import numpy as np
 from matplotlib import colormaps, colors, ticker
 from matplotlib.figure import Figure
 
+from daskmeans.io.colors import build_cluster_colors
 from daskmeans.reports.text import escape_text, shorten_text
 
 ACCENT, HIGHLIGHT, INK, MUTED = "#2563a8", "#d9591a", "#1f2933", "#7b8794"
@@ -39,11 +40,8 @@ _STYLE = {
 
 
 def get_cluster_colors(n_clusters: int) -> np.ndarray:
-    """Return one RGB color per cluster: a qualitative palette, and then hues at multiples of the golden ratio."""
-    palette = colormaps["tab20"](np.r_[0:20:2, 1:20:2])[:n_clusters, :3]
-    indices = np.arange(len(palette), n_clusters)
-    hsv = np.column_stack([indices * 0.618034 % 1, 0.45 + 0.2 * (indices % 3), 0.9 - 0.25 * (indices % 2)])
-    return np.vstack([palette, colors.hsv_to_rgb(hsv)])
+    """Return RGB colors from 0 to 1."""
+    return build_cluster_colors(n_clusters) / 255
 
 
 def get_score_color(score: float) -> str:

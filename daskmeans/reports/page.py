@@ -9,12 +9,13 @@ import numpy as np
 from daskmeans.estimators.job import QueryJob
 from daskmeans.estimators.selection import ClusterCountSelection
 from daskmeans.estimators.storage import encode_parameters
+from daskmeans.io.colors import build_cluster_colors
 from daskmeans.io.redaction import redact_urls
 from daskmeans.reports import charts, grids
 from daskmeans.reports.aggregation import Aggregates
 from daskmeans.reports.clusters import describe_centers, describe_exemplars, select_largest_clusters
 from daskmeans.reports.dimensions import FeatureLayout, list_dimensions
-from daskmeans.reports.figures import LABELED_CLUSTER_LIMIT, get_cluster_colors, get_score_color
+from daskmeans.reports.figures import LABELED_CLUSTER_LIMIT, get_score_color
 from daskmeans.reports.geometry import project_sample
 from daskmeans.reports.text import format_parameters, format_value, summarize_model, summarize_rows
 
@@ -90,7 +91,7 @@ def render_page(job: QueryJob, aggregates: Aggregates, selection: ClusterCountSe
     environment.tests["nan"] = math.isnan
     features, history = FeatureLayout.from_source(job.source, job.model), job.model.history_
     clusters = select_largest_clusters(aggregates.sizes, LABELED_CLUSTER_LIMIT)
-    palette = (255 * get_cluster_colors(len(job.centers))).round().astype(np.uint8)
+    palette = build_cluster_colors(len(job.centers))
     return environment.get_template("report.html").render(
         source=job.source,
         n_clusters=len(job.centers),
