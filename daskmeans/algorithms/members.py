@@ -55,9 +55,11 @@ class Members:
         candidates = _Candidates(*map(np.concatenate, zip(*self.pieces, strict=True)))
         return Members.from_rows(candidates, self.thresholds.copy(), self.limit)
 
-    def list_indices(self) -> np.ndarray:
-        """Return the row indices of all clusters, sorted."""
-        return np.sort(self._select().pieces[0].indices)
+    def list_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the sorted row indices of all clusters, and their labels."""
+        labels, _, indices = self._select().pieces[0]
+        order = np.argsort(indices)
+        return indices[order], labels[order]
 
     def to_table(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the row indices and the keys with shape (clusters, `limit`), lowest key first; then -1 and NaN."""
@@ -97,8 +99,10 @@ def find_exemplars(points: Points, centers: Centers, n_rows: int) -> tuple[np.nd
     return indices, centers.metric.convert_to_distances(costs)
 
 
-def sample_clusters(points: Points, centers: Centers, rows_per_cluster: int, seed: int) -> np.ndarray:
-    """Return the sorted indices of a uniform sample, without replacement, of each cluster's rows."""
+def sample_clusters(
+    points: Points, centers: Centers, rows_per_cluster: int, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the sorted indices and the labels of a uniform sample, without replacement, of each cluster's rows."""
     argument = centers, min(rows_per_cluster, points.row_count), seed
     reduction = Reduction("cluster sample", _draw_members, Members.merge, argument, is_gathered=True)
-    return points.map_reduce(reduction).list_indices()
+    return points.map_reduce(reduction).list_rows()

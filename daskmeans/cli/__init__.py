@@ -1,5 +1,8 @@
 """The ``daskmeans`` command. Its modules import NumPy and Dask inside functions, so that ``--help`` is quick."""
 
+import atexit
+import gc
+
 import typer
 
 from daskmeans.cli.commands import add_command
@@ -7,6 +10,7 @@ from daskmeans.cli.fit import run_fit
 from daskmeans.cli.info import run_info
 from daskmeans.cli.predict import run_predict
 from daskmeans.cli.select_k import run_select_k
+from daskmeans.cli.update import run_update
 
 application = typer.Typer(
     help="Fast k-means for data larger than RAM.",
@@ -18,9 +22,11 @@ application = typer.Typer(
 )
 add_command(application, "fit", run_fit)
 add_command(application, "predict", run_predict)
+add_command(application, "update", run_update)
 add_command(application, "select-k", run_select_k)
 add_command(application, "info", run_info)
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # The collections at exit would visit a million imported objects.
     application(prog_name="daskmeans")

@@ -36,12 +36,18 @@ def add_command(application: typer.Typer, name: str, function: Callable[..., Non
             context.fail(
                 f"Extra argument {context.args[0]!r}. For several files, pass one glob in quotes: 'part-*.h5'."
             )
+        usage_error = None
         with report_problems(show_traceback=traceback):
             options = {
                 key: group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
                 for key, group in groups.items()
             }
-            function(**values, **options)
+            try:
+                function(**values, **options)
+            except typer.BadParameter as error:
+                usage_error = error.message
+        if usage_error is not None:
+            context.fail(usage_error)
 
     run_command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run_command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

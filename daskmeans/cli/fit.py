@@ -1,17 +1,15 @@
 """The ``fit`` command."""
 
-from contextlib import nullcontext
 from typing import Annotated
 
 from typer import Option
 
-from daskmeans.cli.cluster import ClusterOptions
-from daskmeans.cli.inputs import InputOptions, SourceArgument, WeightsOption, parse_integer
+from daskmeans.cli.inputs import InputOptions, SourceArgument, WeightsOption
 from daskmeans.cli.outputs import ModelOutputs
 from daskmeans.cli.parameters import ParameterOptions
 from daskmeans.cli.printing import Printer
-from daskmeans.cli.summary import describe_model, print_model, warn_of_dominant_feature
-from daskmeans.progress import show_progress
+from daskmeans.cli.scheduling import ClusterOptions
+from daskmeans.cli.summary import print_results, summarize_columns
 
 
 def run_fit(
@@ -27,18 +25,13 @@ def run_fit(
 ) -> None:
     """Cluster the rows of SOURCE."""
     from daskmeans import KMeans
-    from daskmeans.io.writing import check_file
+    from daskmeans.estimators.inputs import open_training_inputs
 
-    inputs = selection.open_inputs(source, parse_integer(parameters.feature_axis), weights)
-    outputs.check(inputs, n_clusters, {"checkpoint": parameters.checkpoint} if parameters.checkpoint else {})
-    if parameters.checkpoint:
-        check_file(parameters.checkpoint, overwrite=True, inputs=inputs.arrays)
-    model = KMeans(n_clusters, **parameters.get_parameters(inputs.source))
-    printer.print_fields(inputs.summarize_columns())
-    warn_of_dominant_feature(model, inputs.source)
-    with cluster.connect(), show_progress() if parameters.verbose else nullcontext():
-        model.fit(inputs.source, sample_weight=inputs.weights)
-        outputs.write(model, inputs)
-    print_model(printer, model)
-    printer.print_fields({name.capitalize(): path for name, path in outputs.paths.items()})
-    printer.print_json(describe_model(model) | inputs.describe() | {"outputs": outputs.paths})
+    model = KMeans(n_clusters, **parameters.get_parameters(), **selection.get_parameters())
+    inputs = open_training_inputs(model, source, weights, selection.identifiers)
+    checkpoint = {"--checkpoint": parameters.checkpoint} if parameters.checkpoint else {}
+    writer = outputs.open_writer(inputs, n_clusters, selection.identifiers, checkpoint)
+    printer.print_fields(summarize_columns(inputs.source))
+    with cluster.connect():
+        outputs.write(writer, model.fit(inputs))
+    print_results(printer, model, inputs.source, outputs.paths)

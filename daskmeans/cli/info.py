@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from daskmeans.cli.cluster import ClusterOptions
-from daskmeans.cli.inputs import FeatureAxisOption, InputOptions, Inputs, parse_integer
+from daskmeans.cli.inputs import InputOptions
 from daskmeans.cli.printing import Printer
-from daskmeans.cli.summary import describe_model, print_model
+from daskmeans.cli.scheduling import ClusterOptions
+from daskmeans.cli.summary import describe_model, list_columns, print_model, summarize_columns
 from daskmeans.reports.text import format_parameters
 
 if TYPE_CHECKING:
@@ -20,81 +20,97 @@ def run_info(
     *,
     path: Annotated[str, Argument(metavar="SOURCE_OR_MODEL", help="A source as for fit, or a model file.")],
     n_clusters: Annotated[
-        int | None, Option("-k", "--n-clusters", min=1, metavar="K", help="Show the memory plan for K clusters.")
+        int | None, Option("-k", "--n-clusters", min=1, metavar="K", help="Show the passes and memory for K clusters.")
     ] = None,
     selection: InputOptions,
-    feature_axis: FeatureAxisOption = None,
     cluster: ClusterOptions,
     printer: Printer,
 ) -> None:
-    """Describe a source and the memory that a fit needs, or a model."""
+    """Describe a source and the passes and memory that a fit needs, or a model."""
     if is_model_file(path):
         printer.print_json(report_model(printer, path))
         return
 
-    from daskmeans.points.memory_plan import plan_memory
+    from daskmeans.io.arrays.axes import FeatureAxisError
+    from daskmeans.io.inspection import describe_source
+    from daskmeans.io.opening import open_source
 
-    inputs = selection.open_inputs(path, parse_integer(feature_axis))
-    description = report_source(printer, inputs)
+    parameters = selection.get_parameters()
+    try:
+        source = open_source(path, **parameters | {"exclude": [*parameters["exclude"], *selection.identifiers]})
+    except FeatureAxisError as error:
+        if n_clusters is not None:
+            raise
+        report_source(printer, error.description)
+        printer.print_json(error.description)
+        return
+    description = describe_source(source) | {"columns": list_columns(source.feature_names)}
+    report_source(printer, description, summarize_columns(source))
     if n_clusters is not None:
+        from daskmeans.points.memory_plan import plan_memory
+
         with cluster.connect() as client:
-            plan = plan_memory(inputs.source, n_clusters, client)
-        description["memory_plan"] = report_plan(printer, plan)
+            memory_plan = plan_memory(source, n_clusters, client)
+        description |= {"memory_plan": report_plan(printer, memory_plan)}
     printer.print_json(description)
+
+
+def format_size(byte_count: float) -> str:
+    from dask.utils import format_bytes
+
+    return format_bytes(int(byte_count))
 
 
 def is_model_file(path: str) -> bool:
     from zipfile import is_zipfile
 
+    from daskmeans.estimators.initial_centers import is_model_path
     from daskmeans.io.formats import get_format
 
-    return path.lower().endswith(".npz") or (get_format(path) is None and Path(path).is_file() and is_zipfile(path))
+    return is_model_path(path) or (get_format(path) is None and Path(path).is_file() and is_zipfile(path))
 
 
 def report_model(printer: Printer, path: str) -> dict[str, Any]:
     from daskmeans import KMeans
     from daskmeans.estimators.storage import encode_parameters
+    from daskmeans.io.redaction import redact_urls
 
     model = KMeans.load(path)
     parameters = encode_parameters(model)
-    printer.print_fields({"Model": path, "Parameters": format_parameters(parameters)})
+    printer.print_fields({"Model": redact_urls(path), "Parameters": format_parameters(parameters)})
     print_model(printer, model)
     return describe_model(model) | {"parameters": parameters}
 
 
-def report_source(printer: Printer, inputs: Inputs) -> dict[str, Any]:
-    from daskmeans.io.inspection import describe_source
-    from daskmeans.points.memory_plan import format_bytes
-
-    description = describe_source(inputs.source)
+def report_source(printer: Printer, description: dict[str, Any], columns: dict[str, str] | None = None) -> None:
+    """Print the `description` of a source, or of an N-D array whose feature axis is unknown."""
     axes = {
         key.capitalize(): " x ".join(map(str, description.get(key) or ())) for key in ("shape", "dimensions", "chunks")
     }
+    printer.print_fields({"Source": description["source"], "Format": description.get("format"), **axes})
+    for dimension, (first, last) in description.get("coordinate_ranges", {}).items():
+        printer.print_fields({"Coordinate": f"{dimension} from {first} to {last}"})
     printer.print_fields(
         {
-            "Source": description["source"],
-            "Format": description.get("format"),
-            **axes,
-            "Rows": description["n_samples"],
-            "Features": description["n_features"],
-            "Dtype": description["dtype"] + (", sparse" if description["is_sparse"] else ""),
-            "Decoded size": format_bytes(description["decoded_bytes"]),
-            "Blocks": description["block_count"],
-            **inputs.summarize_columns(),
+            "Rows": description.get("n_samples"),
+            "Features": description.get("n_features", "not chosen; pass --feature-axis"),
+            "Dtype": description["dtype"] + (", sparse" if description.get("is_sparse") else ""),
+            "Units": description.get("units"),
+            "Decoded size": format_size(description["decoded_bytes"]),
+            "Blocks": description.get("block_count"),
+            **(columns or {}),
         }
     )
     for note in description["notes"]:
         printer.print_fields({"Note": note})
     if len(files := description.get("files", ())) > 1:
-        printer.print_fields({"Files": f"{len(files):,}, in row order"})
-        printer.print_table(["rows", "file"], ([file["row_count"], file["path"]] for file in files))
-    return description
+        title, key = ("rows", "row_count") if "n_samples" in description else ("length", "length")
+        printer.print_fields({"Files": f"{len(files):,}, in this order"})
+        printer.print_table([title, "file"], ([file[key], file["path"]] for file in files))
 
 
 def report_plan(printer: Printer, plan: MemoryPlan) -> dict[str, Any]:
-    from daskmeans.points.memory_plan import format_bytes
-
-    limit = "unknown" if plan.limit_bytes is None else format_bytes(plan.limit_bytes)
+    limit = "unknown" if plan.limit_bytes is None else format_size(plan.limit_bytes)
     verdict = "the data stay in memory" if plan.is_cached else "each pass streams the data"
     try:
         plan.check()
@@ -104,9 +120,10 @@ def report_plan(printer: Printer, plan: MemoryPlan) -> dict[str, Any]:
         {
             "Processes": plan.process_count,
             "Threads each": plan.thread_count,
-            "Largest block": format_bytes(plan.block_bytes),
-            "Centers": format_bytes(plan.center_bytes),
-            "Peak memory": f"{format_bytes(plan.peak_bytes)} per process; the limit is {limit}",
+            "Largest block": format_size(plan.block_bytes),
+            "Centers": format_size(plan.center_bytes),
+            "Peak memory": f"{format_size(plan.peak_bytes)} per process; the limit is {limit}",
+            "Client memory": f"{format_size(plan.client_bytes)}; the limit is {format_size(plan.client_limit_bytes)}",
             "Memory plan": verdict,
         }
     )

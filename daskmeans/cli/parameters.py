@@ -1,16 +1,29 @@
-"""One flag for each ``KMeans`` parameter but ``n_clusters``. The estimator validates the values."""
+"""One flag for each ``KMeans`` parameter but ``n_clusters`` and those of the input. The estimator validates them."""
 
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
-from daskmeans.cli.inputs import FeatureAxisOption, open_named_features, parse_integer
-
-if TYPE_CHECKING:
-    from daskmeans.io.source import Source
+from daskmeans.cli.inputs import parse_integer, parse_names
 
 VerboseOption = Annotated[bool, Option("--verbose/--quiet", help="Report progress on stderr.")]
+RandomStateOption = Annotated[int | None, Option(metavar="SEED", help="Seed for a reproducible result.")]
+
+
+def parse_feature_weights(text: str | None) -> Any:
+    """Return a list for ``1,0.5``, a mapping for ``age=1,income=0.5``, and otherwise `text`, which is a source."""
+    items = [item.rpartition("=") for item in parse_names([text] if text else None)]
+    try:
+        weights = [float(weight) for _, _, weight in items]
+    except ValueError:
+        return text
+    names = [name for name, _, _ in items]
+    if not items or "://" in text:
+        return text
+    if any(names) and not (all(names) and len(set(names)) == len(names)):
+        raise ValueError(f"--feature-weights must name each feature once, or none; got {text!r}.")
+    return dict(zip(names, weights, strict=True)) if any(names) else weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,14 +34,18 @@ class SharedParameterOptions:
     tol: Annotated[
         float, Option(metavar="FRACTION", help="Stop when an update gains less than this fraction of the inertia.")
     ] = 1e-4
-    random_state: Annotated[int | None, Option(metavar="SEED", help="Seed for a reproducible result.")] = None
-    feature_axis: FeatureAxisOption = None
+    random_state: RandomStateOption = None
     nan_policy: Annotated[str, Option(metavar="NAME", help="For rows with undeclared NaN: raise or omit.")] = "raise"
     standardize: Annotated[bool, Option("--standardize", help="Scale each feature to unit variance.")] = False
+    feature_weights: Annotated[
+        str | None,
+        Option(metavar="WEIGHTS", help="A weight per feature: 1,0.5 or age=1,income=0.5 or a source, as area.nc/area."),
+    ] = None
     verbose: VerboseOption = True
 
-    def get_shared_parameters(self) -> dict[str, Any]:
-        return asdict(self) | {"feature_axis": parse_integer(self.feature_axis)}
+    def get_parameters(self) -> dict[str, Any]:
+        """Return the estimator parameters of these flags."""
+        return asdict(self) | {"feature_weights": parse_feature_weights(self.feature_weights)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,24 +64,5 @@ class ParameterOptions(SharedParameterOptions):
         str | None, Option(metavar="PATH", help="Save progress to this file. The same command resumes from it.")
     ] = None
 
-    def get_parameters(self, source: Source) -> dict[str, Any]:
-        """Return the keyword arguments of ``KMeans``."""
-        return self.get_shared_parameters() | {
-            "init": load_init(self.init, source),
-            "n_init": parse_integer(self.n_init),
-        }
-
-
-def load_init(init: str, source: Source) -> Any:
-    """Return the centers that `init` names, in the feature order of `source`, or else `init` as a method name."""
-    import numpy as np
-
-    from daskmeans import KMeans
-    from daskmeans.io.location import parse_location
-
-    if init.lower().endswith(".npz"):
-        return KMeans.load(init).cluster_centers_
-    if parse_location(init).format is None:
-        return init
-    centers = open_named_features(init, source.feature_names).to_dask().compute()
-    return np.ma.filled(centers.astype(np.float64), np.nan)
+    def get_parameters(self) -> dict[str, Any]:
+        return super().get_parameters() | {"n_init": parse_integer(self.n_init)}

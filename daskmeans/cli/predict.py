@@ -1,30 +1,23 @@
 """The ``predict`` command."""
 
-from contextlib import nullcontext
-from typing import Annotated
+from typer import BadParameter
 
-from typer import Argument, Option
-
-from daskmeans.cli.cluster import ClusterOptions
-from daskmeans.cli.inputs import FeatureAxisOption, InputOptions, SourceArgument, parse_integer
-from daskmeans.cli.outputs import LabelOutputs
-from daskmeans.cli.parameters import VerboseOption
+from daskmeans.cli.inputs import ModelArgument, QueryOptions, SourceArgument
+from daskmeans.cli.outputs import RowOutputs
+from daskmeans.cli.parameters import RandomStateOption, VerboseOption
 from daskmeans.cli.printing import Printer
-from daskmeans.cli.summary import get_feature_names
-from daskmeans.progress import show_progress
+from daskmeans.cli.scheduling import ClusterOptions
+from daskmeans.cli.summary import print_outputs, summarize_columns
 from daskmeans.reports.text import summarize_rows
 
 
 def run_predict(
     *,
-    model_path: Annotated[str, Argument(metavar="MODEL", help="A model file from fit --model.")],
+    model_path: ModelArgument,
     source: SourceArgument,
-    outputs: LabelOutputs,
-    selection: InputOptions,
-    feature_axis: FeatureAxisOption = None,
-    nan_policy: Annotated[
-        str | None, Option(metavar="NAME", help="For rows with undeclared NaN: raise or omit.")
-    ] = None,
+    outputs: RowOutputs,
+    selection: QueryOptions,
+    random_state: RandomStateOption = None,
     verbose: VerboseOption = True,
     cluster: ClusterOptions,
     printer: Printer,
@@ -33,16 +26,18 @@ def run_predict(
 
     The columns, feature axis and NaN policy are those of the model unless a flag sets them.
     """
+    if not outputs.paths:
+        raise BadParameter("Missing option '--labels', '--exemplars' or '--sample'.")
+
     from daskmeans import KMeans
 
-    model = KMeans.load(model_path)
-    overrides = {"feature_axis": parse_integer(feature_axis), "nan_policy": nan_policy}
-    model.set_params(**{name: value for name, value in overrides.items() if value is not None})
-    inputs = selection.open_inputs(source, model.feature_axis, feature_names=get_feature_names(model))
-    outputs.check_labels(inputs)
-    with cluster.connect(), show_progress() if verbose else nullcontext():
-        omitted_count, partly_missing_count = outputs.write_labels(model, inputs)
-    rows = summarize_rows(inputs.source.row_count, omitted_count, partly_missing_count)
-    printer.print_fields(inputs.summarize_columns() | rows | {"Labels": outputs.labels})
-    counts = {"n_samples": rows["Rows"], "n_omitted": omitted_count, "n_partly_missing": partly_missing_count}
-    printer.print_json(counts | inputs.describe() | {"outputs": {"labels": outputs.labels}})
+    model = KMeans.load(model_path).set_params(verbose=verbose)
+    inputs = selection.open_inputs(model, source)
+    writer = outputs.open_writer(inputs, len(model.cluster_centers_), selection.identifiers, {"MODEL": model_path})
+    with cluster.connect():
+        counts = writer.write(model, random_state=random_state)
+    printer.print_fields(summarize_columns(inputs.source) | summarize_rows(inputs.source.row_count, *counts))
+    description = {"n_samples": inputs.source.row_count}
+    if outputs.labels is not None:
+        description |= dict(zip(("n_omitted", "n_partly_missing"), counts, strict=True))
+    print_outputs(printer, description, inputs.source, outputs.paths)

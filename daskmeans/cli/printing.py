@@ -10,16 +10,11 @@ import typer
 
 from daskmeans.reports.text import escape_text, format_value
 
-LISTED_NAME_LIMIT = 30
-
 
 def print_notice(message: str) -> None:
-    print("\n".join(map(escape_text, message.strip().split("\n"))), file=sys.stderr, flush=True)
+    from daskmeans.io.redaction import redact_urls
 
-
-def format_names(names: Sequence[str]) -> str:
-    remainder = len(names) - LISTED_NAME_LIMIT
-    return ", ".join(names[:LISTED_NAME_LIMIT]) + (f" and {remainder:,} more" if remainder > 0 else "")
+    print("\n".join(map(escape_text, redact_urls(message).strip().split("\n"))), file=sys.stderr, flush=True)
 
 
 @dataclass(frozen=True, kw_only=True)

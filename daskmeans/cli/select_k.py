@@ -1,18 +1,16 @@
 """The ``select-k`` command."""
 
 import math
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from daskmeans.cli.cluster import ClusterOptions
-from daskmeans.cli.inputs import InputOptions, SourceArgument, WeightsOption, parse_integer
+from daskmeans.cli.inputs import InputOptions, SourceArgument, WeightsOption
 from daskmeans.cli.outputs import ModelOutputs
 from daskmeans.cli.parameters import SharedParameterOptions
 from daskmeans.cli.printing import Printer
-from daskmeans.cli.summary import describe_model, print_model, warn_of_dominant_feature
-from daskmeans.progress import show_progress
+from daskmeans.cli.scheduling import ClusterOptions
+from daskmeans.cli.summary import print_results, summarize_columns
 
 if TYPE_CHECKING:
     from daskmeans import ClusterCountSelection
@@ -25,7 +23,8 @@ def describe_selection(result: ClusterCountSelection) -> dict[str, Any]:
         for name, values in result.scores.items()
     }
     optima = {"criterion": result.criterion, "optima": result.optima, "boundary_optima": result.boundary_optima}
-    return {"candidates": result.candidates, "scores": scores} | optima
+    consensus = {"has_consensus": result.has_consensus, "supporting_criteria": result.supporting_criteria}
+    return {"candidates": result.candidates, "scores": scores} | optima | consensus
 
 
 def run_select_k(
@@ -35,8 +34,9 @@ def run_select_k(
     max_clusters: Annotated[int, Option(min=1, metavar="K", help="The largest number of clusters.")] = 30,
     step: Annotated[int, Option(min=1, metavar="N", help="The distance between the numbers of clusters.")] = 1,
     criterion: Annotated[
-        str, Option(metavar="NAME", help="The score that decides: bic, calinski_harabasz, davies_bouldin, silhouette.")
-    ] = "bic",
+        str,
+        Option(metavar="NAME", help="consensus, or one score: bic, calinski_harabasz, davies_bouldin, silhouette."),
+    ] = "consensus",
     silhouette_sample_size: Annotated[int, Option(metavar="N", help="The rows that the silhouette uses.")] = 3000,
     outputs: ModelOutputs,
     selection: InputOptions,
@@ -50,20 +50,18 @@ def run_select_k(
     The outputs are those of the recommended model. The metric is euclidean or cosine.
     """
     from daskmeans import KMeans, select_n_clusters
+    from daskmeans.estimators.inputs import open_training_inputs
 
     if min_clusters > max_clusters:
         raise ValueError(f"--min-clusters {min_clusters} exceeds --max-clusters {max_clusters}.")
-    keywords, candidates = parameters.get_shared_parameters(), range(min_clusters, max_clusters + 1, step)
-    inputs = selection.open_inputs(source, parse_integer(parameters.feature_axis), weights)
-    outputs.check(inputs, candidates[-1], {})
-    printer.print_fields(inputs.summarize_columns())
-    warn_of_dominant_feature(KMeans(**keywords), inputs.source)
+    keywords = parameters.get_parameters() | selection.get_parameters()
+    candidates = range(min_clusters, max_clusters + 1, step)
+    inputs = open_training_inputs(KMeans(**keywords), source, weights, selection.identifiers)
+    writer = outputs.open_writer(inputs, min(candidates[-1], inputs.source.row_count), selection.identifiers)
+    printer.print_fields(summarize_columns(inputs.source))
     keywords |= {"criterion": criterion, "silhouette_sample_size": silhouette_sample_size}
-    with cluster.connect(), show_progress() if parameters.verbose else nullcontext():
-        result = select_n_clusters(inputs.source, candidates, sample_weight=inputs.weights, **keywords)
-        outputs.write(result.model, inputs, result)
+    with cluster.connect():
+        result = select_n_clusters(inputs, candidates, **keywords)
+        outputs.write(writer, result.model, result)
     printer.print_text(str(result))
-    print_model(printer, result.model)
-    printer.print_fields({name.capitalize(): path for name, path in outputs.paths.items()})
-    description = describe_model(result.model) | describe_selection(result)
-    printer.print_json(description | inputs.describe() | {"outputs": outputs.paths})
+    print_results(printer, result.model, inputs.source, outputs.paths, describe_selection(result))

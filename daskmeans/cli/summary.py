@@ -1,6 +1,6 @@
-"""Descriptions of a fitted model, for people and as JSON."""
+"""Descriptions of a source and of a fitted model, for people and as JSON."""
 
-import logging
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from daskmeans.cli.printing import Printer
@@ -9,17 +9,30 @@ from daskmeans.reports.text import summarize_model
 if TYPE_CHECKING:
     from daskmeans.io.source import Source
 
-# One feature with this share of the variance decides the clusters almost alone.
-DOMINANT_SHARE = 0.9
 PRINTED_CLUSTER_LIMIT = 50
 PRINTED_FEATURE_LIMIT = 20
+LISTED_NAME_LIMIT = 30
 
-logger = logging.getLogger("daskmeans")
+
+def _join_names(names: list[str]) -> str:
+    remainder = len(names) - LISTED_NAME_LIMIT
+    return ", ".join(names[:LISTED_NAME_LIMIT]) + (f" and {remainder:,} more" if remainder > 0 else "")
 
 
-def get_feature_names(model: Any) -> list[str] | None:
-    names = getattr(model, "feature_names_in_", None)
-    return None if names is None else list(names)
+def list_columns(feature_names: Any) -> list[str] | None:
+    """Return the names of the columns that supply the features. A vector column is one entry."""
+    from daskmeans.io.features import group_features
+
+    return None if feature_names is None else [name for name, _ in group_features(list(feature_names))]
+
+
+def summarize_columns(source: Source) -> dict[str, str]:
+    from daskmeans.io.features import summarize_features
+
+    return {
+        "Columns used": _join_names(summarize_features(source.feature_names or ())),
+        "Columns skipped": _join_names([f"{name} ({reason})" for name, reason in source.skipped_columns.items()]),
+    }
 
 
 def describe_model(model: Any) -> dict[str, Any]:
@@ -31,17 +44,18 @@ def describe_model(model: Any) -> dict[str, Any]:
         "n_omitted": model.n_omitted_,
         "n_partly_missing": model.n_partly_missing_,
         "inertia": model.inertia_,
-        "distortion": model.inertia_ / used_count,
+        "distortion": model.inertia_ / used_count if used_count else None,
         "n_iter": model.n_iter_,
         "n_passes": model.n_passes_,
         "cluster_sizes": model.cluster_sizes_,
-        "columns": get_feature_names(model),
+        "columns": list_columns(getattr(model, "feature_names_in_", None)),
     }
 
 
 def print_model(printer: Printer, model: Any) -> None:
     printer.print_fields(summarize_model(model))
-    if (names := get_feature_names(model)) is not None:
+    names = list(getattr(model, "feature_names_in_", ()))
+    if names and list_columns(names) == names:
         centers = model.cluster_centers_[:PRINTED_CLUSTER_LIMIT, :PRINTED_FEATURE_LIMIT]
         part = f"first {len(centers)} clusters and {centers.shape[1]} features"
         printer.print_fields({"Centers": None if centers.shape == model.cluster_centers_.shape else part})
@@ -51,21 +65,16 @@ def print_model(printer: Printer, model: Any) -> None:
         )
 
 
-def warn_of_dominant_feature(model: Any, source: Source) -> None:
-    """Warn, from a sample of rows, if one named feature would decide the clusters of `model`."""
-    from daskmeans.algorithms.moments import estimate_variances
-    from daskmeans.assignment.metrics import Euclidean
-    from daskmeans.points.factory import open_points
+def print_outputs(printer: Printer, description: Mapping[str, Any], source: Source, paths: Mapping[str, str]) -> None:
+    """Print the `paths` that a command wrote, and its JSON object, which starts with `description`."""
+    printer.print_fields({name.capitalize(): path for name, path in paths.items()})
+    findings = {"skipped_columns": source.skipped_columns, "notes": source.notes}
+    printer.print_json({**description, **findings, "outputs": paths})
 
-    names = source.feature_names or ()
-    if len(names) < 2 or source.is_sparse or model.standardize or model.metric != "euclidean":
-        return
-    with open_points(source, None, Euclidean(), 1, omits_nan=True, is_reused=False) as points:
-        variances = estimate_variances(points)
-    if variances.max() > DOMINANT_SHARE * variances.sum():
-        logger.warning(
-            "Column %r holds about %.0f%% of the variance, so the other columns hardly affect the clusters. "
-            "Pass --standardize to weight all columns equally, or leave it out with --columns.",
-            names[variances.argmax()],
-            100 * variances.max() / variances.sum(),
-        )
+
+def print_results(
+    printer: Printer, model: Any, source: Source, paths: Mapping[str, str], details: Mapping[str, Any] | None = None
+) -> None:
+    """Print the results of a command that computed centers. `details` are further keys of its JSON object."""
+    print_model(printer, model)
+    print_outputs(printer, describe_model(model) | dict(details or {}), source, paths)

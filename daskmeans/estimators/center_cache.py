@@ -2,26 +2,38 @@
 
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.exceptions import NotFittedError
 
 from daskmeans.assignment.centers import Centers
-from daskmeans.assignment.metrics import METRICS
+from daskmeans.assignment.metrics import METRICS, Metric
+from daskmeans.io.source import Source
 
 _ATTRIBUTE, _CACHE = "cluster_centers_", "_center_cache"
+# The square root of a feature weight of 0, relative to the largest one. The kernels sum scaled features, so a scale
+# of 0 would lose the feature's mean. This power of two keeps it exactly, and its square is lost in any other cost.
+_ZERO_WEIGHT_SCALE = 2.0**-300
+
+
+class PackedCenters(NamedTuple):
+    """`centers` have the `features` of ``cluster_centers_`` that are not NaN, or all if that is None."""
+
+    centers: Centers
+    features: np.ndarray | None
 
 
 @dataclass(eq=False)
 class _CenterCache:
     """`access_count` counts the reads and assignments of the attribute.
 
-    If it equals `verified_count`, the array was last compared with `centers` while only the model referred to it, and
+    If it equals `verified_count`, the array was last compared with `packed` while only the model referred to it, and
     nothing has obtained it since, so it cannot have changed.
     """
 
-    centers: Centers | None = None
+    packed: PackedCenters | None = None
+    scales: tuple[Any, Any] = (None, None)  # ``scale_`` and ``feature_weights_`` when they were packed
     access_count: int = 0
     verified_count: int = -1
 
@@ -65,7 +77,9 @@ _EXCLUSIVE_REFERENCE_COUNT = _count_references({_ATTRIBUTE: np.empty(0)})
 def _has_same_values(first: np.ndarray | None, second: np.ndarray | None) -> bool:
     if first is None or second is None:
         return first is second
-    return first.shape == np.shape(second) and bool((first == second).all())
+    second = np.ascontiguousarray(second, np.float64)
+    # Bits are compared, so that NaN equals itself.
+    return first.shape == second.shape and bool((first.view(np.int64) == second.view(np.int64)).all())
 
 
 def is_fitted(model: Any) -> bool:
@@ -77,37 +91,104 @@ def check_fitted(model: Any) -> None:
         raise NotFittedError(f"This {type(model).__name__} instance is not fitted yet. Call 'fit' first.")
 
 
-def get_centers(model: Any) -> Centers:
+def get_feature_count(model: Any) -> int:
+    check_fitted(model)
+    return vars(model)[_ATTRIBUTE].shape[-1]
+
+
+def build_metric(name: str, deviations: np.ndarray | None, feature_weights: np.ndarray | None) -> Metric:
+    """Return the metric that divides each feature by its deviation and multiplies its cost by its weight."""
+    if feature_weights is not None:
+        deviations = (1.0 if deviations is None else deviations) / _compute_weight_scales(feature_weights)
+    return METRICS[name](deviations)
+
+
+def _compute_weight_scales(feature_weights: np.ndarray) -> np.ndarray:
+    scales = np.sqrt(feature_weights)
+    return np.maximum(scales, scales.max() * _ZERO_WEIGHT_SCALE)
+
+
+def _copy_scales(model: Any) -> tuple[Any, ...]:
+    return tuple(
+        None if each is None else np.array(each, np.float64) for each in (model.scale_, model.feature_weights_)
+    )
+
+
+def _pack_centers(values: np.ndarray, metric_name: str, scales: tuple[Any, ...]) -> PackedCenters:
+    features = None
+    if values.ndim != 2 or not values.size:
+        raise ValueError(f"cluster_centers_ must have shape (n_clusters, n_features); got {values.shape}.")
+    if not np.isfinite(values).all():
+        features = np.flatnonzero(~np.isnan(values).all(axis=0))
+        values, scales = values[:, features], tuple(None if each is None else each[features] for each in scales)
+        if not (values.size and np.isfinite(values).all()):
+            raise ValueError("cluster_centers_ must be finite, except for features that are NaN in every center.")
+    return PackedCenters(Centers(values.copy(), build_metric(metric_name, *scales)), features)
+
+
+def _is_packed(values: np.ndarray, packed: PackedCenters) -> bool:
+    if packed.features is None:
+        return _has_same_values(packed.centers.values, values)
+    is_used = ~np.isnan(values).all(axis=0)
+    return np.array_equal(np.flatnonzero(is_used), packed.features) and _has_same_values(
+        packed.centers.values, values[:, is_used]
+    )
+
+
+def get_packed_centers(model: Any) -> PackedCenters:
     """Return ``cluster_centers_``, packed once for as long as they are unchanged.
 
     The values are compared with the packed ones only if code outside the model can have reached them.
     """
     check_fitted(model)
-    cache, scale = _get_cache(model), model.scale_
-    centers, access_count = cache.centers, cache.access_count
-    if centers is not None and not (
-        centers.metric.name == model.metric and _has_same_values(centers.metric.deviations, scale)
+    cache = _get_cache(model)
+    packed, access_count = cache.packed, cache.access_count
+    if packed is not None and not (
+        packed.centers.metric.name == model.metric
+        and _has_same_values(cache.scales[0], model.scale_)
+        and _has_same_values(cache.scales[1], model.feature_weights_)
     ):
-        centers = None
-    if centers is not None and cache.verified_count == access_count:
-        return centers
+        packed = None
+    if packed is not None and cache.verified_count == access_count:
+        return packed
     is_exclusive = _count_references(vars(model)) == _EXCLUSIVE_REFERENCE_COUNT
     stored = vars(model)[_ATTRIBUTE]
-    values = np.ascontiguousarray(stored, np.float64)
-    if centers is None or not _has_same_values(centers.values, values):
-        metric = METRICS[model.metric](None if scale is None else np.array(scale, np.float64))
-        centers = cache.centers = Centers(values.copy(), metric)
-    if is_exclusive and isinstance(stored, np.ndarray) and stored.flags.owndata:
+    if packed is None or not _is_packed(stored, packed):
+        scales = _copy_scales(model)
+        packed = _pack_centers(np.asarray(stored, np.float64), model.metric, scales)
+        cache.packed, cache.scales = packed, scales
+    if is_exclusive and stored.flags.owndata:
         cache.verified_count = access_count
-    return centers
+    return packed
 
 
-def store_centers(model: Any, centers: Centers) -> None:
-    """Set ``cluster_centers_`` and ``scale_``."""
-    model.cluster_centers_ = centers.values
-    model.scale_ = None if (scale := centers.metric.deviations) is None else scale.copy()
+def get_centers(model: Any) -> Centers:
+    return get_packed_centers(model).centers
+
+
+def describe_centers(model: Any, centers: Centers, source: Source, weights: np.ndarray | None) -> dict[str, Any]:
+    """Return the attributes that hold `centers` and the feature `weights`. Those that `source` omits are NaN."""
+    deviations = centers.metric.deviations
+    if weights is not None:
+        deviations = deviations * _compute_weight_scales(weights) if model.standardize else None
+    arrays = {_ATTRIBUTE: centers.values, "scale_": deviations, "feature_weights_": weights}
+    if source.feature_indices is None:
+        return {name: None if values is None else values.copy() for name, values in arrays.items()}
+    return {
+        name: None if values is None else source.expand_features(values).reshape(*values.shape[:-1], -1).copy()
+        for name, values in arrays.items()
+    }
+
+
+def store_centers(model: Any, centers: Centers, source: Source, weights: np.ndarray | None) -> None:
+    """Set the attributes of ``describe_centers``."""
+    vars(model).update(describe_centers(model, centers, source, weights))
+    cache = _get_cache(model)
+    cache.access_count += 1
     # With an order, ``predict`` would compute bounds that it never uses.
-    _get_cache(model).centers = centers if centers.order is None else None
+    is_reusable = centers.order is None and weights is None
+    cache.packed = PackedCenters(centers, source.feature_indices) if is_reusable else None
+    cache.scales = _copy_scales(model)
 
 
 def remove_cache(model: Any, state: dict[str, Any]) -> None:

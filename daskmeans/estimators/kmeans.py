@@ -1,5 +1,6 @@
 """The KMeans estimator."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -9,11 +10,16 @@ from daskmeans.algorithms.fitting import Settings, run_restarts
 from daskmeans.algorithms.lloyd import Clustering, Observer
 from daskmeans.algorithms.online import choose_stream_centers, update_with_batch
 from daskmeans.assignment.centers import Centers
+from daskmeans.assignment.metrics import METRICS
 from daskmeans.estimators import parameters
-from daskmeans.estimators.base import CenterModel, check_cluster_sizes
+from daskmeans.estimators.base import CenterModel
 from daskmeans.estimators.center_cache import is_fitted
+from daskmeans.estimators.features import store_features
+from daskmeans.estimators.initial_centers import check_centers, open_centers, read_centers
 from daskmeans.estimators.job import FitJob, Job, QueryJob
+from daskmeans.estimators.notices import check_cluster_sizes
 from daskmeans.io.archive import PathLike
+from daskmeans.io.arrays.axes import FeatureAxis
 from daskmeans.io.source import Source
 from daskmeans.points.base import Points
 
@@ -29,8 +35,9 @@ class KMeans(CallbackSupportMixin, CenterModel):
     ----------
     n_clusters : int, default 8
         The number of centers.
-    init : {"k-means||", "k-means++", "random", "random-partition"} or array, default "k-means||"
-        The seeding method, or initial centers of shape (n_clusters, n_features), whose order is kept.
+    init : {"k-means||", "k-means++", "random", "random-partition"}, array, path or model, default "k-means||"
+        The seeding method, or initial centers, whose order is kept: an array of shape (n_clusters, n_features), a
+        DataFrame, a source, a fitted model or a model file. Features that have names are matched by name.
     algorithm : {"auto", "lloyd", "hartigan"}, default "auto"
         "auto" searches on a weighted sample and finishes with Lloyd passes over all rows. "lloyd" runs every step on
         every row. "hartigan" ends where no single row's move lowers the inertia; it needs dense data that fit in
@@ -46,8 +53,17 @@ class KMeans(CallbackSupportMixin, CenterModel):
         Stop when the next update gains at most this fraction of the inertia. 0 runs until the labels are stable.
     random_state : int, numpy.random.RandomState, numpy.random.Generator or None, default None
         With an integer, results are bit-identical for any scheduler, worker count and memory limit.
-    feature_axis : int, str or None, default None
-        The axis or dimension name of the features in N-D input. Labels and weights have the shape of the other axes.
+    feature_axis : int, str, tuple or None, default None
+        The axis or dimension name of the features in N-D input, or a tuple of them. Labels and weights have the shape
+        of the other axes. Features that are missing in every row are left out, and NaN in the centers.
+    columns : sequence of str or int, optional
+        The feature columns or variables. By default a table gives its vector column if it has one, and otherwise
+        its numeric columns except identifiers.
+    exclude : sequence of str, default ()
+        Columns or variables to leave out of that default.
+    feature_weights : array-like, mapping or path, optional
+        A weight ``w`` of at least 0 per feature, for the cost ``sum(w * (x - c)**2)``. An array with dimension names is
+        broadcast by name, and a mapping is matched to the feature names. It applies after `standardize`.
     nan_policy : {"raise", "omit"}, default "raise"
         What to do with NaN that the source does not declare missing. Omitted rows get the label -1.
     standardize : bool, default False
@@ -61,13 +77,14 @@ class KMeans(CallbackSupportMixin, CenterModel):
     ----------
     cluster_centers_ : numpy.ndarray of float64, shape (n_clusters, n_features)
     labels_ : numpy.ndarray or dask.array.Array of int32
-        Lazy unless the input is in memory. Lazy labels read the input again when computed.
+        A Dask array unless the input is in memory, and a Dask Series for a Dask DataFrame.
     inertia_ : float
         The weighted sum of the rows' costs.
     cluster_sizes_, cluster_weights_ : numpy.ndarray of shape (n_clusters,)
         The number and the total weight of each cluster's rows.
     scale_ : numpy.ndarray of shape (n_features,) or None
         The standard deviations that `standardize` divides by.
+    feature_weights_ : numpy.ndarray of shape (n_features,) or None
     n_iter_ : int
     n_passes_ : float
         The rows that passes visited, divided by the row count. Work on the sample is not counted.
@@ -97,7 +114,10 @@ class KMeans(CallbackSupportMixin, CenterModel):
         max_iter: int = 300,
         tol: float = 1e-4,
         random_state: Any = None,
-        feature_axis: int | str | None = None,
+        feature_axis: FeatureAxis = None,
+        columns: Sequence[str | int] | None = None,
+        exclude: Sequence[str] = (),
+        feature_weights: Any = None,
         nan_policy: str = "raise",
         standardize: bool = False,
         checkpoint: PathLike | None = None,
@@ -112,10 +132,52 @@ class KMeans(CallbackSupportMixin, CenterModel):
         self.tol = tol
         self.random_state = random_state
         self.feature_axis = feature_axis
+        self.columns = columns
+        self.exclude = exclude
+        self.feature_weights = feature_weights
         self.nan_policy = nan_policy
         self.standardize = standardize
         self.checkpoint = checkpoint
         self.verbose = verbose
+
+    @classmethod
+    def from_centers(cls, centers: Any, *, metric: str = "euclidean") -> Self:
+        """Return a model that predicts and saves, from centers that were computed elsewhere.
+
+        Parameters
+        ----------
+        centers : array-like, DataFrame, xarray.DataArray or path
+            One center per row. They are copied, with their feature names and coordinates.
+        metric : {"euclidean", "cosine", "kl"}, default "euclidean"
+            Cosine centers are scaled to unit length, and zeros in KL centers are raised to the metric's floor.
+
+        Returns
+        -------
+        KMeans
+            Its sizes, weights and inertia are 0, because it has seen no rows.
+
+        Examples
+        --------
+        >>> KMeans.from_centers([[0, 0], [10, 0]]).predict([[1, 1], [8, 2]]).tolist()
+        [0, 1]
+        """
+        parameters.check_choice("metric", metric, METRICS)
+        source = open_centers(centers)
+        parameters.check_center_values(source.row_count, source, "len(centers)")
+        values = read_centers(source)
+        has_grid = len(source.feature_shape) > 1
+        features = ~np.isnan(values).all(axis=0) if has_grid and not np.isnan(values).all() else slice(None)
+        check_centers(values[:, features], metric, "centers")
+        values[:, features] = METRICS[metric]().project(values[:, features])
+        model = cls(len(values), metric=metric)
+        if has_grid or source.feature_coordinates is not None:
+            coordinates = source.feature_coordinates
+            model.feature_axis = coordinates.dimensions if coordinates else tuple(range(-len(source.feature_shape), 0))
+        store_features(model, source)
+        counts = dict.fromkeys(("n_iter_", "n_omitted_", "n_partly_missing_"), 0)
+        vars(model).update(counts, cluster_centers_=values, scale_=None, inertia_=0.0, n_passes_=0.0, history_=[])
+        model.cluster_sizes_, model.cluster_weights_ = np.zeros(len(values), np.int64), np.zeros(len(values))
+        return model
 
     @with_callbacks
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -126,8 +188,9 @@ class KMeans(CallbackSupportMixin, CenterModel):
         X : array-like, sparse matrix, DataFrame, xarray object, Dask collection or path
             The rows, of any real dtype. They are not modified.
         y : ignored
-        sample_weight : array-like or path, optional
-            A non-negative weight per row, which counts like that many copies of it.
+        sample_weight : array-like, path or str, optional
+            A non-negative weight per row, which counts like that many copies of it. A string without a format's
+            suffix names a column or sibling array of `X`, which is then not a feature.
         """
         job = FitJob(self, X, sample_weight)
         settings = self._resolve_settings(job.source)
@@ -136,8 +199,8 @@ class KMeans(CallbackSupportMixin, CenterModel):
         arguments["metadata"] = None if sample_weight is None else {"sample_weight": sample_weight}
         context.call_on_fit_task_begin(**arguments)
         with job.open_points(settings.n_clusters, settings) as points:
-            observe = self._build_observer(context, arguments, job.source) if hasattr(self, "_skl_callbacks") else None
-            clustering = run_restarts(points, settings, job.seed, job.checkpoint, observe)
+            observe = _build_observer(context, arguments, job) if hasattr(self, "_skl_callbacks") else None
+            clustering = run_restarts(points, job.settings, job.seed, job.checkpoint, observe)
             check_cluster_sizes(clustering)
             job.store_clustering(points, clustering)
         context.call_on_fit_task_end(**arguments, reconstruction_attributes={})
@@ -147,8 +210,8 @@ class KMeans(CallbackSupportMixin, CenterModel):
         """Move each center to the running mean of all rows that it has attracted (MacQueen 1967).
 
         The rows of a batch are assigned to the centers from before the call. An unfitted model starts from an `init`
-        array, with no weight, or else from a short search in the first batch. That batch fixes the scale of
-        `standardize`.
+        array, with no weight, or else from a short search in the first batch. With `standardize`, ``scale_``
+        holds the deviations of all rows so far.
 
         ``cluster_weights_``, ``cluster_sizes_``, ``n_iter_`` and the counts of omitted rows accumulate. ``labels_``
         and ``inertia_`` describe this batch under the new centers. A failed call leaves the model unchanged.
@@ -167,19 +230,19 @@ class KMeans(CallbackSupportMixin, CenterModel):
             if (count := len(query.centers)) != self.n_clusters:
                 raise ValueError(f"n_clusters={self.n_clusters}, but the model has {count} centers. Call 'fit'.")
             with query.open_points(is_reused=True) as points:
-                self._update_centers(query, points, query.centers, is_first=False)
+                self._update_centers(query, points, query.rescale_centers(points), is_first=False)
             return self
         job = FitJob(self, X, sample_weight)
         settings = self._resolve_settings(job.source, is_batch=True)
-        with job.open_points(settings.n_clusters) as points:
-            self._update_centers(job, points, choose_stream_centers(points, settings, job.seed), is_first=True)
+        with job.open_points(settings.n_clusters, settings, is_batch=True) as points:
+            self._update_centers(job, points, choose_stream_centers(points, job.settings, job.seed), is_first=True)
         return self
 
     def _update_centers(self, job: Job, points: Points, centers: Centers, *, is_first: bool) -> None:
         """Update `centers` with `points`. No attribute changes until every pass and check has succeeded."""
         weights = np.zeros(len(centers)) if is_first else self.cluster_weights_
         statistics, weights, clustering = update_with_batch(points, centers, weights)
-        if is_first and isinstance(self.init, str):
+        if is_first and parameters.is_seeding_method(self.init):
             check_cluster_sizes(clustering)
         totals = {name: 0 if is_first else getattr(self, name) for name in _CUMULATIVE_ATTRIBUTES}
         job.store_clustering(points, clustering)
@@ -198,7 +261,7 @@ class KMeans(CallbackSupportMixin, CenterModel):
     def _resolve_settings(self, source: Source, *, is_batch: bool = False) -> Settings:
         if not is_batch:
             parameters.check_cluster_count(self.n_clusters, source)
-        elif isinstance(self.init, str) and source.row_count < self.n_clusters:
+        elif parameters.is_seeding_method(self.init) and source.row_count < self.n_clusters:
             raise ValueError(
                 f"The first batch has n_samples={source.row_count}, which should be >= n_clusters={self.n_clusters}. "
                 "Pass a larger batch, or an array as init."
@@ -206,7 +269,7 @@ class KMeans(CallbackSupportMixin, CenterModel):
         parameters.check_center_values(self.n_clusters, source, "n_clusters")
         if self.algorithm == "hartigan":
             parameters.check_hartigan(source, self.n_clusters, self.metric)
-        init = parameters.check_init(self.init, self.n_clusters, source, self.metric)
+        init = parameters.resolve_init(self.init, self.n_clusters, source)
         if isinstance(init, np.ndarray):
             n_init = 1  # Every run would be the same.
         elif isinstance(self.n_init, str):
@@ -215,17 +278,12 @@ class KMeans(CallbackSupportMixin, CenterModel):
             n_init = self.n_init
         return Settings(int(self.n_clusters), init, self.algorithm, int(n_init), int(self.max_iter), float(self.tol))
 
-    def _build_observer(self, context: Any, arguments: dict[str, Any], source: Source) -> Observer:
-        """Return the function that reports each pass over all rows to scikit-learn's callbacks."""
 
-        def observe(clustering: Clustering) -> bool:
-            attributes = {
-                "cluster_centers_": clustering.centers.values.copy(),
-                "inertia_": clustering.inertia,
-                "scale_": clustering.centers.metric.deviations,
-                "n_features_in_": source.feature_count,
-            }
-            iteration = context.subcontext(task_name="iteration").call_on_fit_task_begin(**arguments)
-            return iteration.call_on_fit_task_end(**arguments, reconstruction_attributes=attributes)
+def _build_observer(context: Any, arguments: dict[str, Any], job: FitJob) -> Observer:
+    """Return the function that reports each pass over all rows to scikit-learn's callbacks."""
 
-        return observe
+    def observe(clustering: Clustering) -> bool:
+        iteration = context.subcontext(task_name="iteration").call_on_fit_task_begin(**arguments)
+        return iteration.call_on_fit_task_end(**arguments, reconstruction_attributes=job.describe_progress(clustering))
+
+    return observe

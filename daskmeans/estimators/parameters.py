@@ -10,19 +10,22 @@ from sklearn.utils import check_random_state
 
 from daskmeans.assignment.metrics import METRICS
 from daskmeans.assignment.statistics import Statistics
+from daskmeans.estimators.initial_centers import is_model_path, open_centers, read_centers
+from daskmeans.io.location import parse_location
 from daskmeans.io.source import Source
-from daskmeans.points.memory_plan import format_bytes, plan_memory
+from daskmeans.points.memory_plan import plan_memory
 
 INIT_METHODS = ("k-means||", "k-means++", "random", "random-partition")
 SCORED_METRICS = tuple(
     name for name, metric in METRICS.items() if metric.is_geometric
 )  # The BIC and the other scores need distances.
 MAX_CENTER_VALUES = 2**30  # n_clusters * n_features: 8 GiB of float64. The memory plan usually binds first.
+MAX_EXEMPLARS = 2**26  # n_clusters * n_rows: a result of 1 GiB, however few rows there are
 
 # Tuples of concrete types: ``partial_fit`` checks on every call, and abstract types and unions cost microseconds.
 _INTEGER_TYPES = int, np.integer
 _REAL_TYPES = float, np.floating, *_INTEGER_TYPES
-_AXIS_TYPES = type(None), str, *_INTEGER_TYPES
+_LABEL_TYPES = str, *_INTEGER_TYPES  # of an axis or a column
 _PATH_TYPES = type(None), str, os.PathLike
 _GENERATOR_TYPES = type(None), np.random.RandomState, np.random.Generator
 
@@ -43,10 +46,15 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
     return value
 
 
-def check_shared_parameters(estimator: Any) -> None:
-    """Check the parameters that every estimator has."""
+def check_query_parameters(estimator: Any) -> None:
+    """Check the parameters that apply to a fitted model too, which ``set_params`` may have changed."""
     check_choice("metric", estimator.metric, METRICS)
     check_choice("nan_policy", estimator.nan_policy, ("raise", "omit"))
+
+
+def check_shared_parameters(estimator: Any) -> None:
+    """Check the parameters that every estimator has."""
+    check_query_parameters(estimator)
     check_integer("max_iter", estimator.max_iter, 1)
     if not isinstance(estimator.tol, _REAL_TYPES) or not 0 <= float(estimator.tol) < math.inf:
         raise _reject("tol", estimator.tol, "a finite number of at least 0")
@@ -54,19 +62,42 @@ def check_shared_parameters(estimator: Any) -> None:
         raise _reject("standardize", estimator.standardize, "True or False")
     if not isinstance(estimator.verbose, (int, np.integer, np.bool)):
         raise _reject("verbose", estimator.verbose, "True or False")
-    if not isinstance(estimator.feature_axis, _AXIS_TYPES):
-        raise _reject("feature_axis", estimator.feature_axis, "None, an axis or a dimension name")
+    axes = estimator.feature_axis
+    if not (axes is None or isinstance(axes, _LABEL_TYPES) or (_is_label_list(axes) and len(axes))):
+        raise _reject("feature_axis", axes, "None, an axis or a dimension name, or a tuple of them")
+    if not (estimator.columns is None or _is_label_list(estimator.columns)):
+        raise _reject("columns", estimator.columns, "None or a list of names or indices")
+    if not _is_label_list(estimator.exclude):
+        raise _reject("exclude", estimator.exclude, "a list of names")
     if not isinstance(getattr(estimator, "checkpoint", None), _PATH_TYPES):
         raise _reject("checkpoint", estimator.checkpoint, "None or a path")
     if not isinstance(estimator.random_state, _GENERATOR_TYPES):
         check_integer("random_state", estimator.random_state, 0)
-    if estimator.standardize and not METRICS[estimator.metric].is_euclidean:
-        raise ValueError(f"standardize=True requires metric='euclidean'; got metric={estimator.metric!r}.")
+    if (estimator.standardize or estimator.feature_weights is not None) and not METRICS[estimator.metric].is_euclidean:
+        option = "standardize=True" if estimator.standardize else "feature_weights"
+        raise ValueError(f"{option} requires metric='euclidean'; got metric={estimator.metric!r}.")
+
+
+def _is_label_list(value: Any) -> bool:
+    is_list = not isinstance(value, str) and hasattr(value, "__len__") and not hasattr(value, "discard")
+    return is_list and all(isinstance(item, _LABEL_TYPES) for item in value)
+
+
+def check_nearest_count(n_nearest: Any, n_clusters: int) -> int:
+    if check_integer("n_nearest", n_nearest, 1) > n_clusters:
+        raise _reject("n_nearest", n_nearest, f"at most the number of clusters, {n_clusters}")
+    return int(n_nearest)
+
+
+def check_exemplar_count(count: Any, n_clusters: int, name: str) -> int:
+    if check_integer(name, count, 1) * n_clusters > MAX_EXEMPLARS:
+        raise _reject(name, count, f"at most {MAX_EXEMPLARS // n_clusters} for {n_clusters} clusters")
+    return int(count)
 
 
 def resolve_seed(random_state: Any) -> int:
-    if isinstance(random_state, _INTEGER_TYPES):
-        return int(random_state)
+    if not isinstance(random_state, _GENERATOR_TYPES):
+        return check_integer("random_state", random_state, 0)
     if isinstance(random_state, np.random.Generator):
         return int(random_state.integers(2**63))
     return int(check_random_state(random_state).randint(2**63, dtype=np.int64))
@@ -94,9 +125,11 @@ def check_hartigan(source: Source, n_clusters: int, metric: str) -> None:
             f"algorithm='hartigan' needs dense rows and metric='euclidean'; got {found}. Use algorithm='auto'."
         )
     if not source.is_in_memory and not (memory := plan_memory(source, n_clusters)).is_cached:
+        from dask.utils import format_bytes
+
         raise ValueError(
-            f"algorithm='hartigan' moves one row at a time, so X ({format_bytes(memory.data_bytes)}) must fit well "
-            f"within this process's memory ({format_bytes(memory.limit_bytes or 0)}). Use algorithm='auto'."
+            f"algorithm='hartigan' moves one row at a time, so X ({format_bytes(int(memory.data_bytes))}) must fit "
+            f"well within this process's memory ({format_bytes(int(memory.limit_bytes or 0))}). Use algorithm='auto'."
         )
 
 
@@ -110,22 +143,28 @@ def check_total_weight(statistics: Statistics) -> None:
         )
 
 
-def check_init(init: Any, n_clusters: int, source: Source, metric: str) -> str | np.ndarray:
-    """Return the name of a seeding method, or a float64 copy of the given centers."""
-    if isinstance(init, str) or callable(init) or init is None:
-        if not isinstance(init, str) or init not in INIT_METHODS:
-            raise _reject("init", init, f"one of {', '.join(map(repr, INIT_METHODS))}, or an array")
+def is_seeding_method(init: Any) -> bool:
+    return isinstance(init, str) and init in INIT_METHODS
+
+
+def resolve_init(init: Any, n_clusters: int, source: Source) -> str | np.ndarray:
+    """Return the name of a seeding method, or a float64 copy of the given centers in the feature order of `source`."""
+    if is_seeding_method(init):
         return init
-    centers = np.array(init.toarray() if hasattr(init, "toarray") else init, np.float64, order="C")
-    if centers.shape != (n_clusters, source.feature_count):
+    is_unknown_name = isinstance(init, str) and not is_model_path(init) and parse_location(init).format is None
+    if is_unknown_name or init is None or callable(init):
+        raise _reject("init", init, f"one of {', '.join(map(repr, INIT_METHODS))}, an array, a source or a model")
+    if isinstance(init, np.ndarray | list | tuple):
+        centers = np.array(np.ma.filled(np.ma.asarray(init, np.float64), np.nan), order="C")
+        if centers.shape[1:] == source.feature_shape:
+            centers = centers.reshape(len(centers), source.feature_count)
+        shape = centers.shape
+    else:
+        opened = open_centers(init, source.feature_names, source.feature_coordinates)
+        centers, shape = None, (opened.row_count, opened.feature_count)
+    if shape != (n_clusters, source.feature_count):
         raise ValueError(
-            f"init has shape {centers.shape}, which does not match n_clusters={n_clusters} and the "
+            f"init has shape {shape}, which does not match n_clusters={n_clusters} and the "
             f"{source.feature_count} features of X."
         )
-    if not np.isfinite(centers).all():
-        raise ValueError("init contains NaN or infinity.")
-    if not METRICS[metric].accepts_negative_values and (centers < 0).any():
-        raise ValueError(f"init has negative values, which metric={metric!r} does not allow.")
-    if not METRICS[metric].accepts_zero_rows and not centers.any(axis=1).all():
-        raise ValueError(f"init has a row of zeros, which metric={metric!r} does not allow.")
-    return centers
+    return read_centers(opened) if centers is None else centers

@@ -1,6 +1,6 @@
 """Comparison of numbers of clusters."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,9 +18,10 @@ from daskmeans.algorithms.selection.consensus import (
 from daskmeans.algorithms.selection.evaluation import converge_best_candidate, score_clusterings
 from daskmeans.algorithms.selection.sweep import run_sweep
 from daskmeans.estimators import parameters
-from daskmeans.estimators.base import check_cluster_sizes
 from daskmeans.estimators.job import FitJob
 from daskmeans.estimators.kmeans import KMeans
+from daskmeans.estimators.notices import check_cluster_sizes
+from daskmeans.io.arrays.axes import FeatureAxis
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -160,7 +161,10 @@ def select_n_clusters(
     metric: str = "euclidean",
     tol: float = 1e-4,
     random_state: Any = None,
-    feature_axis: int | str | None = None,
+    feature_axis: FeatureAxis = None,
+    columns: Sequence[str | int] | None = None,
+    exclude: Sequence[str] = (),
+    feature_weights: Any = None,
     nan_policy: str = "raise",
     standardize: bool = False,
     verbose: bool = False,
@@ -186,7 +190,7 @@ def select_n_clusters(
         quadratic in this number.
     metric : {"euclidean", "cosine"}, default "euclidean"
         With "cosine", the silhouette uses ``1 - cos``, and the other criteria describe the rows at unit length.
-    tol, random_state, feature_axis, nan_policy, standardize, verbose
+    tol, random_state, feature_axis, columns, exclude, feature_weights, nan_policy, standardize, verbose
         As in `KMeans`. With `standardize`, the scores describe the scaled rows.
 
     Returns
@@ -209,6 +213,9 @@ def select_n_clusters(
         tol=tol,
         random_state=random_state,
         feature_axis=feature_axis,
+        columns=columns,
+        exclude=exclude,
+        feature_weights=feature_weights,
         nan_policy=nan_policy,
         standardize=standardize,
         verbose=verbose,

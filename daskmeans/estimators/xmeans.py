@@ -1,6 +1,7 @@
 """The XMeans estimator."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any, Self
 
 from sklearn.exceptions import ConvergenceWarning
@@ -8,8 +9,10 @@ from sklearn.exceptions import ConvergenceWarning
 from daskmeans.algorithms.selection.scores import compute_bic
 from daskmeans.algorithms.selection.xmeans import run_xmeans
 from daskmeans.estimators import parameters
-from daskmeans.estimators.base import CenterModel, check_cluster_sizes
+from daskmeans.estimators.base import CenterModel
 from daskmeans.estimators.job import FitJob
+from daskmeans.estimators.notices import check_cluster_sizes
+from daskmeans.io.arrays.axes import FeatureAxis
 
 
 class XMeans(CenterModel):
@@ -25,7 +28,7 @@ class XMeans(CenterModel):
     max_clusters : int, default 100
         The upper limit. The search covers the whole range, up to half the number of rows.
     metric : {"euclidean", "cosine"}, default "euclidean"
-    max_iter, tol, random_state, feature_axis, nan_policy, standardize, verbose
+    max_iter, tol, random_state, feature_axis, columns, exclude, feature_weights, nan_policy, standardize, verbose
         As in `KMeans`.
 
     Attributes
@@ -55,7 +58,10 @@ class XMeans(CenterModel):
         max_iter: int = 300,
         tol: float = 1e-4,
         random_state: Any = None,
-        feature_axis: int | str | None = None,
+        feature_axis: FeatureAxis = None,
+        columns: Sequence[str | int] | None = None,
+        exclude: Sequence[str] = (),
+        feature_weights: Any = None,
         nan_policy: str = "raise",
         standardize: bool = False,
         verbose: bool = False,
@@ -67,6 +73,9 @@ class XMeans(CenterModel):
         self.tol = tol
         self.random_state = random_state
         self.feature_axis = feature_axis
+        self.columns = columns
+        self.exclude = exclude
+        self.feature_weights = feature_weights
         self.nan_policy = nan_policy
         self.standardize = standardize
         self.verbose = verbose

@@ -44,8 +44,3 @@ def describe_source(source: Source) -> dict[str, Any]:
             ],
         }
     return description
-
-
-def drop_identifier_columns(source: Source) -> Source:
-    """Return `source`, whose opening has left out the identifiers."""
-    return source

@@ -1,5 +1,4 @@
 import shutil
-from dataclasses import asdict
 from pathlib import Path
 
 import anndata
@@ -11,6 +10,7 @@ import xarray as xr
 import zarr
 
 from daskmeans import KMeans
+from daskmeans.cli.inputs import InputOptions
 from daskmeans.cli.parameters import ParameterOptions
 
 
@@ -22,7 +22,10 @@ def assert_three_clusters(labels):
 
 def test_every_parameter_has_a_flag_with_its_default(run_cli):
     defaults = KMeans().get_params()
-    assert asdict(ParameterOptions(verbose=False)) | {"n_clusters": 8} == defaults
+    assert (
+        ParameterOptions(verbose=False).get_parameters() | InputOptions().get_parameters() | {"n_clusters": 8}
+        == defaults
+    )
     text = run_cli("fit --help").stdout
     assert [name for name in defaults if f"--{name.replace('_', '-')}" not in text] == []
 
@@ -147,7 +150,7 @@ def test_raster_with_missing_values(run_cli, run_json, points):
 def test_labels_in_the_anndata_input(run_json, data_directory):
     shutil.copyfile(data_directory / "anndata_sparse.h5ad", "cells.h5ad")
     result = run_json("fit cells.h5ad/X -k 4 --labels cells.h5ad/obs/kmeans")
-    assert np.bincount(anndata.read_h5ad("cells.h5ad").obs.kmeans).tolist() == result["cluster_sizes"]
+    assert np.bincount(anndata.read_h5ad("cells.h5ad").obs.kmeans.cat.codes).tolist() == result["cluster_sizes"]
 
 
 def test_absent_chunks_are_reported(run_cli):
@@ -161,7 +164,7 @@ def test_memory_plan(run_cli, run_json):
     assert run_json("info points.zarr -k 3")["memory_plan"]["is_feasible"]
     zarr.create_array("wide.zarr", shape=(10**6, 500), chunks=(5000, 500), dtype="f4")
     assert "would be refused" in run_cli("info wide.zarr -k 1000 --memory-limit 8MiB").stdout
-    assert "limit is 8 MiB" in run_cli("fit wide.zarr -k 1000 --memory-limit 8MiB", exit_code=1).stderr
+    assert "limit is 8.00 MiB" in run_cli("fit wide.zarr -k 1000 --memory-limit 8MiB", exit_code=1).stderr
 
 
 def test_names_are_not_markup_or_escapes(run_cli, points):

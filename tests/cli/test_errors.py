@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from daskmeans import KMeans
-from daskmeans.io import atomic, writing
+from daskmeans.io import atomic, results
 
 
 @pytest.mark.parametrize(
@@ -29,6 +29,10 @@ from daskmeans.io import atomic, writing
         ("fit points.zarr -k 2 --workers 2 --scheduler tcp://127.0.0.1:0", "cannot be combined"),
         ("predict model.npz wide.npy --labels a.zarr", "features"),
         ("predict model.npz nan.npy --labels a.zarr", "row 17"),
+        ("predict model.npz points.zarr --labels a.zarr --nan-policy drop", "nan_policy"),
+        ("predict model.npz points.zarr --labels a.zarr --n-nearest 3", "n_nearest"),
+        ("predict model.npz points.zarr --labels model.npz --overwrite", "MODEL"),
+        ("update model.npz nan.npy", "row 17"),
         ("predict corrupt.npz points.zarr --labels a.zarr", "corrupt.npz"),
         ("info corrupt.npz", "corrupt.npz"),
     ],
@@ -56,8 +60,12 @@ def test_bad_input_gives_one_message(run_cli, points, command, message):
         ("--model old.csv", "--overwrite"),
         ("--labels points.zarr --overwrite", "is the input"),
         ("--weights weights.npy --model weights.npy --overwrite", "is the input"),
-        ("--labels a.csv --centers a.csv", "--centers and --labels"),
+        ("--labels a.csv --centers a.csv", "--labels and --centers"),
         ("--labels a.npy --distances", "one unnamed array"),
+        ("--model points.zarr/c/0/0 --overwrite", "Zarr store"),
+        ("--labels out.zarr/run --distances --centers out.zarr/run_distance", "both write"),
+        ("--model a.npz --checkpoint ./a.npz", "both write"),
+        ("--exemplars old.csv", "--overwrite"),
         ("--labels a.txt", "format"),
         ("--model old.csv/model.npz", "Not a directory"),
     ],
@@ -81,7 +89,7 @@ def test_model_survives_a_failed_label_write(run_cli, monkeypatch):
     def fail_write(*_, **__):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(writing, "write_output", fail_write)
+    monkeypatch.setattr(results, "write_output", fail_write)
     assert "No space" in run_cli("fit points.zarr -k 3 --labels a.zarr --model m.npz", exit_code=1).stderr
     assert KMeans.load("m.npz").cluster_sizes_.tolist() == [100] * 3
 
@@ -101,7 +109,7 @@ def test_sigterm_during_a_save_keeps_the_last_checkpoint(run_cli, run_json, monk
         if path.is_file() and next(flush_counter) == 2:
             signal.raise_signal(signal.SIGTERM)
 
-    monkeypatch.setattr(atomic, "flush_to_disk", terminate_on_third_save)
+    monkeypatch.setattr(atomic, "_flush_to_disk", terminate_on_third_save)
     command = "fit points.zarr -k 9 --algorithm lloyd --tol 0 --random-state 0"
     run_cli(f"{command} --checkpoint state.npz", exit_code=143)
     assert sorted(path.name for path in Path().iterdir()) == ["points.zarr", "state.npz"]

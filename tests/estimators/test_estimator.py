@@ -66,9 +66,8 @@ def test_predict_follows_edited_centers():
 def test_feature_names_are_checked():
     frame = pd.DataFrame(X, columns=["a", "b", "c"])
     model = KMeans(2).fit(frame)
-    with pytest.raises(ValueError, match="same order"):
-        model.predict(frame[["b", "a", "c"]])
-    with pytest.raises(ValueError, match=r"unseen at fit time:\n- d"):
+    np.testing.assert_array_equal(model.predict(frame[["b", "a", "c"]]), model.labels_)
+    with pytest.raises(ValueError, match="lacks features that the centers have: 'c'"):
         model.predict(frame.rename(columns={"c": "d"}))
 
 
@@ -152,7 +151,9 @@ def test_too_few_valid_rows(valid_count, message):
 
 def test_center_limit_is_checked_from_metadata():
     with pytest.raises(ValueError, match="exceeds the limit"):
-        KMeans(100_000).fit(da.empty((10**6, 2000), chunks=(1000, -1)))
+        KMeans(600_000).fit(da.empty((10**6, 2000), chunks=(1000, -1)))
+    with dask.config.set({"daskmeans.memory-limit": "4GiB"}), pytest.raises(MemoryError):
+        KMeans(500_000).fit(da.empty((10**6, 2000), chunks=(1000, -1)))
 
 
 def test_model_file_round_trip(tmp_path):
@@ -199,7 +200,7 @@ def build_huge_header():
         (lambda path: path.write_bytes(path.read_bytes()[:500]), "not a valid"),
         (lambda path: path.write_bytes(b""), "not a valid"),
         (lambda path: np.savez(path, x=X), "no format_version"),
-        (lambda path: replace_member(path, "format_version", 2), "version 2"),
+        (lambda path: replace_member(path, "format_version", 3), "version 3"),
         (lambda path: replace_member(path, "cluster_centers_", np.zeros((4, 2))), r"shape \(4, 2\)"),
         (lambda path: replace_member(path, "cluster_centers_", np.full((4, 3), np.nan)), "not finite"),
         (lambda path: replace_member(path, "cluster_centers_", np.array([{}])), "not a valid"),

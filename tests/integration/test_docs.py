@@ -5,7 +5,9 @@ import re
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import zarr
 
 import daskmeans
 
@@ -20,6 +22,8 @@ def find_samples(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if find_samples(page)], ids=lambda page: page.name)
 def test_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if page.name == "README.md":  # It clusters a store that the reader has.
+        zarr.create_array("points.zarr", data=np.random.default_rng(0).random((1000, 4)))
     exec(compile("\n".join(find_samples(page)), page.name, "exec"), {"__name__": "__main__"})
 
 
