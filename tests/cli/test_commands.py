@@ -126,7 +126,7 @@ def test_report(run_cli):
     assert "All 300 rows" in Path("report.html").read_text("utf-8")
     assert "exists" in run_cli("fit points.zarr -k 3 --model m.npz --report report.html", exit_code=1).stderr
     assert not Path("m.npz").exists()
-    run_cli("select-k points.zarr --max-clusters 5 --report report.html --overwrite")
+    run_cli("select-k points.zarr --max-clusters 5 --report report.html --overwrite --criterion bic")
     assert "BIC recommends k = 3" in Path("report.html").read_text("utf-8")
 
 
