@@ -25,7 +25,10 @@ _IDENTIFIER_NAME = re.compile(
 )
 # Such names also denote measurements, as in uv_index, so the values must be distinct too.
 _POSSIBLE_IDENTIFIER_NAME = re.compile(r"(.* )?(idx|index|key|no|nr|number|code)")
-_DATE_NAME = re.compile(r"(.* )?date( .*)?|.* (at|on|since)|dob|birthday|created|updated|joined|registered|signup")
+_DATE_NAME = re.compile(
+    r"(.* )?date( .*)?|.* (at|on|since)|day|dob|birthday|created|updated|joined|registered|sign ?up"
+    r"|(first|last) (order|purchase|visit|login|seen|contact|activity)"
+)
 # The names under which pandas and Dask save a row index.
 _ROW_INDEX_NAME = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__|level_0")
 
