@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from daskmeans.assignment.base import Memo, Output
+from daskmeans.assignment.candidates import BalancedCenters, promote_labels
 from daskmeans.assignment.centers import Centers
 from daskmeans.assignment.dense import load_dense
 from daskmeans.assignment.sparse import describe_sparse
@@ -150,7 +151,10 @@ class Segment:
         return self.assign(centers).labels
 
     def assign(self, centers: Centers, *, with_costs: bool = False, with_totals: bool = False) -> Assignment:
-        """Assign each row to its nearest center."""
+        """Assign each row to its nearest center or, under size bounds, to the one that `centers` prescribe."""
+        if isinstance(centers, BalancedCenters):
+            labels = centers.compute_labels(self.rows, self.get_indices())
+            return self.accumulate(labels, centers, with_costs=with_costs, with_totals=with_totals)
         try:
             memo = self._memos.pop()
         except IndexError:
@@ -199,6 +203,8 @@ class Segment:
         labels, costs = np.zeros((len(self), count), np.int32), np.empty((len(self), count))
         if centers.get_assigner(self.rows).find_nearest(self.rows, labels, costs):
             self.find_valid_rows(centers)  # raises unless the rows may be omitted
+        if isinstance(centers, BalancedCenters):
+            promote_labels(labels, costs, *self.assign(centers, with_costs=True)[:2])
         return labels, costs
 
     def _check_output(self, centers: Centers, output: Output, invalid_count: int) -> Assignment:

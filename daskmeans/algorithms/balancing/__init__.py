@@ -1,0 +1,1 @@
+"""k-means with hard bounds on the row counts of the clusters."""

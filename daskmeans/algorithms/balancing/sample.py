@@ -1,0 +1,133 @@
+"""Lloyd's algorithm under size bounds on rows in memory, with an optimal assignment in each iteration."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from daskmeans.algorithms.balancing.sizes import SizeBounds
+from daskmeans.algorithms.balancing.transport import Duals, solve_transport
+from daskmeans.algorithms.lloyd import Clustering, build_clustering
+from daskmeans.assignment.candidates import Candidates
+from daskmeans.assignment.centers import Centers
+from daskmeans.assignment.metrics import Metric
+from daskmeans.assignment.statistics import Statistics
+from daskmeans.kernels.moves import extrapolate_centers
+from daskmeans.points.base import Reduction
+from daskmeans.points.local import MemoryPoints
+from daskmeans.points.pool import map_threads
+from daskmeans.points.segment import Segment
+from daskmeans.rows import RowSet
+
+_MARGIN_FACTOR = 3  # The offsets seldom shift by more than this many times their last shift.
+_MAX_GAIN_RATIO = 8  # of an iteration with momentum to the next update, where the assignments are optimal
+_TIE_TOLERANCE = 2.0**-44  # relative to a score and its offset: above their rounding, and far below the perturbation
+_MAX_LISTING_ROUNDS = 30  # Each lists three new candidates per row; a few suffice unless most rows are duplicates.
+
+
+class Solution(NamedTuple):
+    """Feasible `labels` of a sample, with their statistics and offsets."""
+
+    clustering: Clustering
+    duals: Duals
+    labels: np.ndarray
+    shift_range: float  # of the last change of the offsets
+
+
+def _sum_labeled_rows(segment: Segment, argument: tuple[Centers, np.ndarray]) -> Statistics:
+    centers, labels = argument
+    labels = labels[segment.positions.start : segment.positions.stop]
+    return segment.accumulate(labels, centers, with_totals=True).statistics
+
+
+class BoundedSample:
+    """Valid `rows`, drawn uniformly from `row_count` rows, with the `bounds` scaled to their number."""
+
+    def __init__(self, rows: RowSet, row_count: int, bounds: SizeBounds, metric: Metric, n_clusters: int) -> None:
+        weights = rows.weights if rows.weights.any() and not (rows.weights == 1).all() else None
+        self.rows, self.n_clusters = rows, n_clusters
+        self.points = MemoryPoints.from_rows(rows.rows, weights, metric, n_clusters)
+        self.limits = bounds.scale_limits(len(self), row_count)
+
+    def __len__(self) -> int:
+        return len(self.rows.indices)
+
+    def list_candidates(self, centers: Centers, duals: Duals, labels: np.ndarray) -> Candidates:
+        """Return each row's candidates. They include its entry of `labels`."""
+        candidates, centers = Candidates.allocate(len(self), self.n_clusters), centers.apply_offsets(duals.offsets)
+
+        def fill_segment(segment: Segment) -> None:
+            part = slice(segment.positions.start, segment.positions.stop)
+            candidates.select(part).fill(segment.rows, self.rows.indices[part], centers, labels[part])
+
+        for _ in map_threads(fill_segment, self.points.list_segments()):
+            pass
+        return candidates
+
+    def _route(self, candidates: Candidates, duals: Duals, max_margin: float) -> tuple[Duals, np.ndarray, float]:
+        sizes = np.bincount(candidates.labels[:, 0], minlength=self.n_clusters)
+        routing = solve_transport(candidates, 1, sizes, duals, self.limits, max_margin)
+        if not routing.is_optimal and max_margin < np.inf:
+            return self._route(candidates, duals, np.inf)
+        if not self.limits[0] <= routing.sizes.min() <= routing.sizes.max() <= self.limits[1]:
+            raise ValueError("The costs of rows to distant centers overflow float64. Scale down the values of X.")
+        return routing.duals, routing.get_labels(candidates), float(np.ptp(routing.shifts))
+
+    def _summarize(self, centers: Centers, labels: np.ndarray, history: tuple) -> Clustering:
+        reduction = Reduction("balancing", _sum_labeled_rows, Statistics.merge, (centers, labels))
+        return build_clustering(centers, self.points.map_reduce(reduction), history)
+
+    def assign(self, centers: Centers, duals: Duals, previous: Solution | None = None) -> Solution:
+        """Return the best labels among each row's candidates, which include those of a feasible assignment."""
+        if previous is None:
+            labels, history, max_margin = np.arange(len(self), dtype=np.int32) % self.n_clusters, (), np.inf
+        else:
+            labels, history = previous.labels, previous.clustering.history
+            max_margin = _MARGIN_FACTOR * previous.shift_range or np.inf
+        duals, labels, shift_range = self._route(self.list_candidates(centers, duals, labels), duals, max_margin)
+        return Solution(self._summarize(centers, labels, history), duals, labels, shift_range)
+
+    def optimize_labels(self, solution: Solution) -> tuple[Solution, Candidates]:
+        """List candidates and solve in turn until no row prefers another center. Also returns the last candidates."""
+        clustering, duals, labels, shift_range = solution
+        for round_index in range(_MAX_LISTING_ROUNDS + 1):
+            candidates = self.list_candidates(clustering.centers, duals, labels)
+            if round_index == _MAX_LISTING_ROUNDS or _has_no_better_candidate(candidates, labels, duals):
+                break
+            duals, labels, shift_range = self._route(candidates, duals, np.inf)
+        if round_index:
+            clustering = self._summarize(clustering.centers, labels, clustering.history[:-1])
+        return Solution(clustering, duals, labels, shift_range), candidates
+
+    def run_lloyd(
+        self, solution: Solution, max_iter: int, tol: float, observe: Callable[[Clustering], bool] | None = None
+    ) -> Solution:
+        """Update the centers at most `max_iter` times, until an update would gain at most `tol` times the inertia."""
+        metric, steps = self.points.metric, np.zeros_like(solution.clustering.centers.values)
+        last_gain = np.inf
+        for _ in range(max_iter):
+            clustering = solution.clustering
+            if (observe is not None and observe(clustering)) or clustering.inertia == 0:
+                break
+            # New candidates can gain much more than new centers, so the last iteration must have gained little too.
+            if max(clustering.gain, last_gain / _MAX_GAIN_RATIO) <= tol * clustering.inertia:
+                break
+            values, has_momentum = clustering.update.values, steps.any()
+            if metric.is_geometric:
+                values = metric.project(extrapolate_centers(clustering.centers.values, values, steps))
+            trial = self.assign(clustering.centers.derive(values), solution.duals, solution)
+            if trial.clustering.inertia < clustering.inertia:
+                solution, last_gain = trial, clustering.inertia - trial.clustering.inertia
+            elif has_momentum:
+                steps[:] = 0
+            else:  # This is a fixed point, or the weights, which the assignment ignores, have raised the inertia.
+                break
+        return solution
+
+
+def _has_no_better_candidate(candidates: Candidates, labels: np.ndarray, duals: Duals) -> bool:
+    rows = np.flatnonzero(candidates.labels[:, 0] != labels)
+    moved, labels = candidates.select(rows), labels[rows]
+    scores = moved.scores[moved.labels == labels[:, None]]
+    magnitudes = np.abs(scores) + np.abs(duals.offsets[labels]) + np.abs(duals.offsets[moved.labels[:, 0]])
+    return bool((scores - moved.scores[:, 0] <= _TIE_TOLERANCE * magnitudes).all())
