@@ -8,11 +8,13 @@ import numpy as np
 from daskmeans.algorithms.balancing.sizes import SizeBounds
 from daskmeans.algorithms.balancing.transport import Duals, solve_transport
 from daskmeans.algorithms.lloyd import Clustering, build_clustering
+from daskmeans.algorithms.seeds import derive_seed
 from daskmeans.assignment.candidates import Candidates
 from daskmeans.assignment.centers import Centers
 from daskmeans.assignment.metrics import Metric
 from daskmeans.assignment.statistics import Statistics
 from daskmeans.kernels.moves import extrapolate_centers
+from daskmeans.kernels.random import draw_uniforms
 from daskmeans.points.base import Reduction
 from daskmeans.points.local import MemoryPoints
 from daskmeans.points.pool import map_threads
@@ -21,7 +23,9 @@ from daskmeans.rows import RowSet
 
 _MARGIN_FACTOR = 3  # The offsets seldom shift by more than this many times their last shift.
 _MAX_GAIN_RATIO = 8  # of an iteration with momentum to the next update, where the assignments are optimal
-_TIE_TOLERANCE = 2.0**-44  # relative to a score and its offset: above their rounding, and far below the perturbation
+_TIE_TOLERANCE = 2.0**-44  # relative to a score and its offset: above their accumulated rounding
+_MAX_TIED_FRACTION = 1e-3  # of the rows: duplicates whose perturbations round to the same score
+_NARROW_ROUNDS = 2  # enough for most data without duplicates
 _MAX_LISTING_ROUNDS = 30  # Each lists three new candidates per row; a few suffice unless most rows are duplicates.
 
 
@@ -94,10 +98,18 @@ class BoundedSample:
             candidates = self.list_candidates(clustering.centers, duals, labels)
             if round_index == _MAX_LISTING_ROUNDS or _has_no_better_candidate(candidates, labels, duals):
                 break
+            if round_index >= _NARROW_ROUNDS:
+                candidates = self._add_random_candidates(candidates, clustering.centers, duals, round_index)
             duals, labels, shift_range = self._route(candidates, duals, np.inf)
         if round_index:
             clustering = self._summarize(clustering.centers, labels, clustering.history[:-1])
         return Solution(clustering, duals, labels, shift_range), candidates
+
+    def _add_random_candidates(self, candidates: Candidates, centers: Centers, duals: Duals, seed: int) -> Candidates:
+        """Duplicate rows list the same few centers. Without edges to the others, the offsets can oscillate."""
+        labels = (draw_uniforms(derive_seed(seed), self.rows.indices) * self.n_clusters).astype(np.int32)
+        pairs = zip(candidates, self.list_candidates(centers, duals, labels), strict=True)
+        return Candidates(*(np.column_stack([listed, added[:, -1]]) for listed, added in pairs))
 
     def run_lloyd(
         self, solution: Solution, max_iter: int, tol: float, observe: Callable[[Clustering], bool] | None = None
@@ -127,6 +139,8 @@ class BoundedSample:
 
 def _has_no_better_candidate(candidates: Candidates, labels: np.ndarray, duals: Duals) -> bool:
     rows = np.flatnonzero(candidates.labels[:, 0] != labels)
+    if len(rows) > len(duals.offsets) + _MAX_TIED_FRACTION * len(labels):
+        return False
     moved, labels = candidates.select(rows), labels[rows]
     scores = moved.scores[moved.labels == labels[:, None]]
     magnitudes = np.abs(scores) + np.abs(duals.offsets[labels]) + np.abs(duals.offsets[moved.labels[:, 0]])

@@ -24,7 +24,7 @@ from daskmeans.points.scans import RowValues
 _MAX_MISMATCH = 0.01  # of the rows, whose final labels may differ from their predictions
 # Of the rows. If more have to move, the means of the pass are not those of feasible clusters, and the centers stay.
 _MAX_UPDATE_IMBALANCE = 0.1
-_MAX_CORRECTION_PASSES = 6
+_MAX_CORRECTION_PASSES = 6  # A correction across a gap can overshoot, and then needs two or three more.
 
 
 class PassState(NamedTuple):
@@ -36,8 +36,8 @@ class PassState(NamedTuple):
         The labeling of the next pass.
     correction_count
         The passes since the centers last moved.
-    imbalance, previous_duals
-        The rows that the last of those passes had to move, and its duals.
+    least_imbalance, best_duals
+        The fewest rows that any of those passes had to move, and its duals.
     sample_imbalance
         The rows that the very first pass had to move, which measures the error of offsets from the sample.
     best_inertia
@@ -48,12 +48,12 @@ class PassState(NamedTuple):
 
     centers: Centers
     duals: Duals
-    previous_duals: Duals
+    best_duals: Duals
     quantiles: np.ndarray
     moved_rows: MovedRows = NO_MOVED_ROWS
     history: tuple[tuple[float, float], ...] = ()
     correction_count: int = 0
-    imbalance: float = np.inf
+    least_imbalance: float = np.inf
     sample_imbalance: float = np.inf
     best_inertia: float = np.inf
     is_stopped: bool = False
@@ -63,15 +63,15 @@ class PassState(NamedTuple):
         """Return plain arrays for a checkpoint."""
         arrays = self._asdict() | self.moved_rows._asdict() | {"centers": self.centers.values}
         del arrays["moved_rows"]
-        return arrays | {name: np.append(*arrays[name]) for name in ("duals", "previous_duals")}
+        return arrays | {name: np.append(*arrays[name]) for name in ("duals", "best_duals")}
 
     @classmethod
     def unpack(cls, arrays: dict[str, np.ndarray], points: Points) -> PassState:
-        duals, previous = (Duals(arrays[name][:-1], float(arrays[name][-1])) for name in ("duals", "previous_duals"))
+        duals, best = (Duals(arrays[name][:-1], float(arrays[name][-1])) for name in ("duals", "best_duals"))
         return cls(
             Centers(arrays["centers"], points.metric),
             duals,
-            previous,
+            best,
             arrays["quantiles"],
             MovedRows(arrays["indices"], arrays["labels"]),
             tuple(map(tuple, arrays["history"].tolist())),
@@ -171,23 +171,25 @@ class BoundedPasses(NamedTuple):
         quantiles = estimate_quantiles(rows.candidates, multiplicities, len(centers))
         if not state.history and state.correction_count == 1:
             state = state._replace(sample_imbalance=imbalance)
-        corrected = state._replace(duals=routing.duals, previous_duals=duals, quantiles=quantiles, imbalance=imbalance)
+        if imbalance < state.least_imbalance:
+            state = state._replace(best_duals=duals, least_imbalance=imbalance)
+        corrected = state._replace(duals=routing.duals, quantiles=quantiles)
         if is_final or imbalance > _MAX_UPDATE_IMBALANCE * self.row_count:
-            return self._check_correction(state, corrected)
+            return self._check_correction(corrected, imbalance)
         inertia = _transfer_totals(statistics, rows, routing, duals.offsets).inertia
         clustering = clustering._replace(history=(*state.history, (inertia, clustering.gain)))
         if inertia >= state.best_inertia or (self.observe is not None and self.observe(clustering)):
             return corrected._replace(is_stopped=True)
-        corrected = corrected._replace(history=clustering.history, best_inertia=inertia, imbalance=np.inf)
+        corrected = corrected._replace(history=clustering.history, best_inertia=inertia, least_imbalance=np.inf)
         return corrected._replace(centers=clustering.get_updated_centers(), correction_count=0)
 
-    def _check_correction(self, state: PassState, corrected: PassState) -> PassState:
-        """Return the `corrected` state, unless the pass from `state` shows that such corrections do not converge."""
-        if state.correction_count == 1 and corrected.imbalance > 2 * state.sample_imbalance:
+    def _check_correction(self, state: PassState, imbalance: int) -> PassState:
+        """Return the corrected `state`, unless its correction of `imbalance` rows is unlikely to succeed."""
+        if state.correction_count == 1 and imbalance > 2 * state.sample_imbalance:
             # The update has moved whole groups of duplicate rows, which then list few of the centers that they need.
             sample = self.get_sample()
-            estimate = estimate_state(sample, sample.assign(state.centers, state.duals))
+            estimate = estimate_state(sample, sample.assign(state.centers, state.best_duals))
             return state._replace(duals=estimate.duals, quantiles=estimate.quantiles)
-        if corrected.imbalance >= state.imbalance:
-            return state._replace(duals=state.previous_duals, is_forced=True)
-        return corrected._replace(is_forced=state.correction_count >= _MAX_CORRECTION_PASSES)
+        if state.correction_count >= _MAX_CORRECTION_PASSES:
+            return state._replace(duals=state.best_duals, is_forced=True)
+        return state

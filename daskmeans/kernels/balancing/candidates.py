@@ -16,9 +16,9 @@ from daskmeans.kernels.simd import Pointer, Vector
 
 CANDIDATE_COUNT = 4
 
-# Relative to cost + |offset|. It changes no inertia visibly, and float64 resolves about four million values within it.
+# Relative to |cost + offset|, so that tied centers share its range. It is far too small to show in the inertia.
 _PERTURBATION = 2.0**-30
-_MIN_RELATIVE_MAGNITUDE = 2.0**-18  # of the largest offset, whose rounding errors reach the others
+_MIN_RELATIVE_MAGNITUDE = 2.0**-10  # of the largest offset, of which float64 then resolves 4,096 steps in the range
 _MIN_PERTURBATION = 1e-200  # for costs and offsets of zero
 _BINADE_SHIFT = 1.37  # keeps round numbers, which integer data give, away from powers of two
 _RANKING_ERROR = 2.0**-40  # bounds the relative rounding error of a cost that includes its offset as a coordinate
@@ -34,7 +34,8 @@ def _hash_pair(index: int, center: int) -> float:
 
 
 class _Scorer(NamedTuple):
-    offsets: np.ndarray
+    offsets: Pointer
+    n_clusters: int
     min_magnitude: float
 
 
@@ -43,13 +44,14 @@ def _build_scorer(offsets: np.ndarray) -> _Scorer:
     magnitude = 0.0
     for center in range(len(offsets)):
         magnitude = max(magnitude, abs(offsets[center]))
-    return _Scorer(offsets, _MIN_RELATIVE_MAGNITUDE * magnitude + _MIN_PERTURBATION / _PERTURBATION)
+    min_magnitude = _MIN_RELATIVE_MAGNITUDE * magnitude + _MIN_PERTURBATION / _PERTURBATION
+    return _Scorer(simd.get_pointer(offsets), len(offsets), min_magnitude)
 
 
 @inline
 def _compute_perturbation(scorer: _Scorer, cost: float, index: int, center: int) -> float:
     # Its range is a power of two, so that small changes of the offsets leave it unchanged.
-    magnitude = (cost + abs(scorer.offsets[center]) + scorer.min_magnitude) * _BINADE_SHIFT
+    magnitude = (abs(cost + scorer.offsets[center]) + scorer.min_magnitude) * _BINADE_SHIFT
     power = simd.reinterpret(simd.reinterpret(magnitude, np.int64) >> 52 << 52, np.float64)
     return _hash_pair(index, center) * _PERTURBATION * power
 
@@ -95,7 +97,7 @@ def _include_center(
 def _scan_centers(costs: Pointer, scorer: _Scorer, index: int, labels: Pointer, scores: Pointer, count: int) -> None:
     """Write the `count` centers of lowest score. It is the slow path, for rows with ties."""
     offsets = scorer.offsets
-    for center in range(len(offsets)):
+    for center in range(scorer.n_clusters):
         if center < count or costs[center] + offsets[center] < scores[count - 1]:
             score = _compute_score(scorer, costs[center], index, center)
             if center < count or score < scores[count - 1]:
