@@ -102,9 +102,9 @@ def render_page(job: QueryJob, aggregates: Aggregates, selection: ClusterCountSe
         criteria_image=selection and charts.draw_criteria(selection),
         sizes=_describe_sizes(aggregates.sizes),
         centers=describe_centers(job.centers, aggregates, features, clusters),
-        exemplars=describe_exemplars(job.source, job.centers, aggregates, clusters),
+        exemplars=describe_exemplars(job.inputs.source, job.centers, aggregates, clusters),
         projection=_describe_projection(job, aggregates, features),
         label_map=_describe_label_map(job, aggregates),
         history=history,
-        convergence_image=len(history) > 1 and charts.draw_convergence(history),
+        convergence_image=len(history) > 2 and charts.draw_convergence(history),
     )

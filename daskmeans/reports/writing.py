@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from daskmeans.estimators.base import CenterModel
+from daskmeans.estimators.inputs import open_query_inputs
 from daskmeans.estimators.job import QueryJob
 from daskmeans.estimators.selection import ClusterCountSelection
 from daskmeans.io.archive import PathLike
@@ -72,14 +73,15 @@ def write_report(
         raise TypeError(
             f"model_or_selection must be a KMeans, an XMeans or the result of select_n_clusters; got {type(model)}."
         )
-    check_report(path, overwrite=overwrite, inputs=[X])
+    inputs = open_query_inputs(model, X)
+    check_report(path, overwrite=overwrite, inputs=inputs.values)
 
     from daskmeans.reports.page import render_page  # It imports matplotlib.
 
-    job = QueryJob(model, X)
+    job = QueryJob(model, inputs)
     with job.open_points() as points:
         aggregates = aggregate_points(points, job.centers, seed=0)
     page = render_page(job, aggregates, selection)
-    with open_atomic(path, overwrite=overwrite, inputs=[X]) as file:
+    with open_atomic(path, overwrite=overwrite, inputs=inputs.values) as file:
         file.write(page.encode())
     return Report(page)

@@ -230,6 +230,24 @@ def test_centers_along_time_are_series(create_page, calendar, n_clusters):
     assert page.rows["exemplars"][1][1] == f"lat={float(nearest.lat):g}, lon={float(nearest.lon):g}"
 
 
+def test_centers_on_a_grid_are_maps(create_page):
+    coordinates = {"time": xr.date_range("2001-01-01", periods=9), "lat": [5, 15, 40], "lon": 100.0 + np.arange(6)}
+    cube = xr.DataArray(RANDOM.random((9, 3, 6)), coordinates).where(lambda cube: cube.lon > 100)
+    model = KMeans(2, feature_axis=("lat", "lon"), feature_weights=cube.lat, random_state=0).fit(cube)
+    page = create_page(model, cube)
+    assert {"mean", "cluster 0", "cluster 1", "40", "lat against lon"} <= set(page.figure_text["center-profiles"])
+    assert page.rows["exemplars"][1][1] == f"2001-01-0{model.find_exemplars(cube)[0][0, 0] + 1}"
+    cube = cube[:, :2, :2]
+    page = create_page(KMeans(2, feature_axis=("lat", "lon"), random_state=0).fit(cube), cube)
+    assert page.rows["center-profiles"][0][4:] == ["lat=5, lon=101", "lat=15, lon=101"]
+
+
+def test_model_from_given_centers(create_page):
+    page = create_page(KMeans.from_centers(10 * np.eye(3)), POINTS)
+    assert page.get_sizes() == [300, 200, 100]
+    assert "The fit" not in page.get_text("summary")
+
+
 def test_report_displays_in_a_notebook(tmp_path):
     report = write_report(path := tmp_path / "report.html", KMeans(3, random_state=0).fit(POINTS), POINTS)
     frame = re.fullmatch(r'<iframe [^>]*sandbox[^>]* srcdoc="([^"<>]*)"></iframe>', report._repr_html_())

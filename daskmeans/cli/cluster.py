@@ -1,3 +1,0 @@
-from daskmeans.cli.scheduling import ClusterOptions
-
-__all__ = ["ClusterOptions"]
