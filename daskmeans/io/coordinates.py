@@ -4,7 +4,7 @@ import io
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -105,24 +105,6 @@ class Coordinates:
         """Return an attribute of the grid mapping, such as ``crs_wkt``, or None."""
         names = get_referenced_names(self.grid_mapping)
         return self.dataset.variables[names[0]].attrs.get(key) if names else None
-
-    @property
-    def variables(self) -> dict[str, Any]:
-        """The coordinates with their stored (not decoded) values."""
-        from xarray.conventions import encode_cf_variable
-
-        encoded = {
-            str(name): encode_cf_variable(item.to_base_variable()) for name, item in self.dataset.variables.items()
-        }
-        return {name: Variable(item.dims, item.to_numpy(), item.attrs) for name, item in encoded.items()}
-
-
-class Variable(NamedTuple):
-    """A coordinate or grid-mapping variable, with the stored (not decoded) values."""
-
-    dimensions: tuple[Any, ...]
-    values: np.ndarray
-    attributes: dict[str, Any]
 
 
 def get_referenced_names(attribute: Any) -> list[str]:

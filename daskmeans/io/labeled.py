@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from daskmeans.io.coordinates import Coordinates, Variable  # noqa: F401
+from daskmeans.io.coordinates import Coordinates
 
 
 class _Annotated:

@@ -84,10 +84,16 @@ def open_source(
     feature_names = None if feature_names is None else tuple(feature_names)
     opened = open_input(X, columns, exclude, feature_axis, feature_names)
     axes = find_feature_axes(opened, feature_axis)
+    is_stack = opened.metadata.feature_names is not None and len(opened.shape) > 2
+    if is_stack and len(opened.shape) - 1 not in axes:
+        raise ValueError(
+            f"The variables of {opened.name} are its features, but {feature_axis=} leaves them out. Name one variable "
+            "in the path instead of in columns, or add 'variable' to feature_axis."
+        )
     if len(axes) == 1:
         opened = _select_columns(opened, columns, exclude, axes[0])
         opened = _match_feature_names(opened, feature_names, axes[0])
-    elif columns is not None and opened.metadata.feature_names is None:
+    elif columns is not None and not is_stack:
         raise ValueError(f"columns selects along one feature axis; got columns={columns!r} and {feature_axis=}.")
     if feature_coordinates is not None:
         opened, axes = align_features(opened, axes, feature_coordinates)

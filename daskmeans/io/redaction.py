@@ -30,7 +30,7 @@ def redact_errors() -> Iterator[None]:
             raise
         # Libraries' exception types have their own constructors, and keep the URL in attributes.
         builtin_types = (each for each in type(error).__mro__ if each.__module__ == "builtins")
-        error_type = next(each for each in builtin_types if not issubclass(each, UnicodeError))
+        error_type: Any = next(each for each in builtin_types if not issubclass(each, UnicodeError))
         raise error_type(redact_urls(str(error))).with_traceback(error.__traceback__) from None
 
 

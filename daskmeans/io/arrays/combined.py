@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from daskmeans.io.arrays.chunking import intersect_chunks, plan_blocks
-from daskmeans.io.arrays.stored import Selection, StoredArray, replace_item
+from daskmeans.io.arrays.stored import Selection, StoredArray, concatenate_pieces, replace_item
 from daskmeans.io.source import Metadata
+
+VARIABLE_DIMENSION = "variable"
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -26,7 +28,7 @@ class ConcatenatedArray(StoredArray):
             from scipy.sparse import vstack
 
             return vstack(pieces, format="csr", dtype=self.dtype)
-        return _concatenate(pieces, self.axis).astype(self.dtype, copy=False)
+        return concatenate_pieces(pieces, self.axis).astype(self.dtype, copy=False)
 
     def take(self, indices: np.ndarray, axis: int) -> StoredArray:
         if axis == self.axis:
@@ -44,7 +46,7 @@ class StackedArray(StoredArray):
 
     def read(self, selection: Selection) -> np.ndarray:
         pieces = [part.read(selection[:-1])[..., np.newaxis] for part in self.parts[selection[-1]]]
-        return _concatenate(pieces, -1).astype(self.dtype, copy=False)
+        return concatenate_pieces(pieces, -1).astype(self.dtype, copy=False)
 
 
 def concatenate_arrays(name: str, parts: Sequence[StoredArray], axis: int = 0) -> ConcatenatedArray:
@@ -95,7 +97,7 @@ def describe_stack(variables: dict[str, Metadata]) -> Metadata:
     units = [f"{name}: {metadata.units}" for name, metadata in sorted(variables.items()) if metadata.units]
     return replace(
         first,
-        coordinates=coordinates and replace(coordinates, dimensions=(*coordinates.dimensions, "variable")),
+        coordinates=coordinates and replace(coordinates, dimensions=(*coordinates.dimensions, VARIABLE_DIMENSION)),
         feature_names=tuple(variables),
         feature_dimension=None,
         units=", ".join(units) or None,
@@ -105,12 +107,6 @@ def describe_stack(variables: dict[str, Metadata]) -> Metadata:
 
 def _get_dimensions(array: StoredArray) -> tuple[str, ...] | None:
     return array.metadata.coordinates.dimensions if array.metadata.coordinates else None
-
-
-def _concatenate(pieces: list[Any], axis: int) -> Any:
-    if len(pieces) == 1:
-        return pieces[0]
-    return (np.ma if any(map(np.ma.isMaskedArray, pieces)) else np).concatenate(pieces, axis)
 
 
 def _plan_joined_axis(part: StoredArray, axis: int) -> tuple[int, ...]:

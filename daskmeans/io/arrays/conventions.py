@@ -51,7 +51,7 @@ class Decoder:
         minimum, maximum = self.valid_range
         masks += [] if minimum is None else [values < minimum]
         masks += [] if maximum is None else [values > maximum]
-        mask = reduce(operator.or_, masks) if masks else np.False_
+        mask: Any = reduce(operator.or_, masks) if masks else np.False_
         if self.scale is None and self.offset is None and self.dtype == stored.dtype and not mask.any():
             return stored
         if self.dtype.kind != "f":

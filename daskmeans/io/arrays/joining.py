@@ -164,7 +164,9 @@ def _concatenate_coordinates(parts: Sequence[StoredArray], axis: int) -> Coordin
             variables[name] = xr.Variable.concat(expanded, dimension)
             # Under the units and dtype of the first file, the times of the others could be rounded.
             is_uniform = len({str(piece.encoding) for piece in pieces}) == 1
-            variables[name].encoding = {k: v for k, v in variable.encoding.items() if is_uniform or k == "calendar"}
+            variables[name].encoding = {
+                key: value for key, value in variable.encoding.items() if is_uniform or key == "calendar"
+            }
         else:
             variables[name] = variable
     if dimension == parts[0].metadata.feature_dimension and dimension in variables:
@@ -185,7 +187,7 @@ def _name_bands(parts: Sequence[StoredArray], bands: np.ndarray) -> np.ndarray:
     return (
         file_names
         if len(parts) == len(bands)
-        else np.array([f"{a}:{b}" for a, b in zip(file_names, bands, strict=True)])
+        else np.array([f"{file}:{band}" for file, band in zip(file_names, bands, strict=True)])
     )
 
 

@@ -7,7 +7,6 @@ the workers share no directory with the client, Dask's peer-to-peer rechunking t
 import math
 import os
 import uuid
-from bisect import bisect_right
 from dataclasses import dataclass
 from itertools import accumulate, pairwise, product
 from pathlib import Path
@@ -56,7 +55,7 @@ class TemporaryArray(StoredArray):
         staged_path = path.with_name(uuid.uuid4().hex)
         with staged_path.open("wb") as file:
             for piece in product(*self._list_pieces(block_id[self.feature_ndim :])):
-                file.write(np.ascontiguousarray(block[..., *piece]).data)
+                file.write(np.ascontiguousarray(block[(*(slice(None),) * self.feature_ndim, *piece)]).data)
         staged_path.replace(path)
         return np.zeros((1,) * block.ndim, bool)
 
@@ -75,17 +74,9 @@ class TemporaryArray(StoredArray):
 
     def _read_block(self, index: tuple[int, ...]) -> np.ndarray:
         """Read all features of the block `index` of `row_chunks`."""
-        feature_chunks, file_row_chunks = self.file_chunks[: self.feature_ndim], self.file_chunks[self.feature_ndim :]
+        feature_chunks = self.file_chunks[: self.feature_ndim]
         shape = [sizes[position] for sizes, position in zip(self.row_chunks, index, strict=True)]
-        file_index, preceding_rows = [], 0
-        file_shape, starts = [], []
-        for sizes, file_sizes, position in zip(self.row_chunks, file_row_chunks, index, strict=True):
-            start, edges = sum(sizes[:position]), [0, *accumulate(file_sizes)]
-            file_index.append(bisect_right(edges, start) - 1)
-            file_shape.append(file_sizes[file_index[-1]])
-            starts.append(start - edges[file_index[-1]])
-        for axis, start in enumerate(starts):
-            preceding_rows += math.prod(shape[:axis]) * start * math.prod(file_shape[axis + 1 :])
+        file_index, preceding_rows = self._locate_block(index, shape)
         out = np.empty((*self.shape[: self.feature_ndim], *shape), self.stored_dtype)
         row_count, feature_slices = math.prod(shape), [_list_slices(sizes) for sizes in feature_chunks]
         for feature_index, features in zip(
@@ -95,11 +86,25 @@ class TemporaryArray(StoredArray):
             piece = target if target.flags.c_contiguous else np.empty(target.shape, target.dtype)
             with open(self._get_path((*feature_index, *file_index)), "rb", buffering=0) as file:  # noqa: PTH123
                 file.seek(piece.nbytes // row_count * preceding_rows)
-                if file.readinto(piece) != piece.nbytes:  # type: ignore[arg-type]
+                if file.readinto(piece) != piece.nbytes:
                     raise ValueError("it is truncated")
             if piece is not target:
                 target[...] = piece
         return out
+
+    def _locate_block(self, index: tuple[int, ...], shape: list[int]) -> tuple[list[int], int]:
+        """Return the index along the row axes of the files that hold a block, and the rows before it in each."""
+        file_index, file_shape, starts = [], [], []
+        for axis, file_sizes in enumerate(self.file_chunks[self.feature_ndim :]):
+            start = sum(self.row_chunks[axis][: index[axis]])
+            position, within_file, _ = next(intersect_chunks(file_sizes, slice(start, start + 1)))
+            file_index.append(position)
+            file_shape.append(file_sizes[position])
+            starts.append(within_file.start)
+        counts = (
+            math.prod(shape[:axis]) * start * math.prod(file_shape[axis + 1 :]) for axis, start in enumerate(starts)
+        )
+        return file_index, sum(counts)
 
     def _list_pieces(self, file_index: tuple[int, ...]) -> list[list[slice]]:
         """Return, for each row axis, the blocks of `row_chunks` within a file."""
@@ -152,7 +157,7 @@ def rechunk_rows(
     is_masked, client = np.ma.isMaskedArray(meta_from_array(array)), find_executor().client
     dtype = array.dtype.newbyteorder("=")
     stored_dtype = np.result_type(dtype, np.float32) if is_masked else dtype
-    task_bytes = _TASK_COPIES * math.prod(array.chunksize) * stored_dtype.itemsize
+    task_bytes = _TASK_COPIES * math.prod(map(int, array.chunksize)) * stored_dtype.itemsize
     options = _plan_threads(name, task_bytes, memory_limit, client)
     directory = ScratchDirectory(client)
     if client is not None and not _is_shared(directory.path, client):

@@ -90,6 +90,16 @@ class IndexedArray(StoredArray):
 
     def read(self, selection: Selection) -> Any:
         indices = self.indices[selection[self.axis]]
+        ordered = np.unique(indices)
+        # Skipping part of the last axis would cost a read for each row; along another axis it saves memory.
+        max_gap = np.inf if self.axis == len(self.shape) - 1 else np.max(self.array.chunks[self.axis])
+        runs = np.split(ordered, np.flatnonzero(np.diff(ordered) > max_gap) + 1)
+        if len(runs) == 1:
+            return self._read_run(selection, indices)
+        values = concatenate_pieces([self._read_run(selection, run) for run in runs], self.axis)
+        return values.take(np.searchsorted(ordered, indices), self.axis)
+
+    def _read_run(self, selection: Selection, indices: np.ndarray) -> Any:
         first = int(indices.min())
         values = self.array.read(replace_item(selection, self.axis, slice(first, int(indices.max()) + 1)))
         return values[(slice(None),) * self.axis + (indices - first,)]
@@ -130,6 +140,12 @@ def expand_axes(values: Any, axes: tuple[int, ...], ndim: int) -> Any:
     if list(axes) != sorted(axes):
         values = values.transpose(np.argsort(axes).tolist())
     return values[tuple(slice(None) if axis in axes else np.newaxis for axis in range(ndim))]
+
+
+def concatenate_pieces(pieces: list[Any], axis: int) -> Any:
+    if len(pieces) == 1:
+        return pieces[0]
+    return (np.ma if any(map(np.ma.isMaskedArray, pieces)) else np).concatenate(pieces, axis)
 
 
 def get_fields(array: StoredArray, **changes: Any) -> dict[str, Any]:

@@ -53,7 +53,7 @@ def open_input(
         is_dataset = _is_instance(data, "xarray", "Dataset")
         if is_dataset and columns is None and feature_names is not None and set(feature_names) <= set(data.data_vars):
             columns = feature_names
-        return open_dataset(data, columns, exclude, feature_axis is not None) if is_dataset else open_data_array(data)
+        return open_dataset(data, columns, exclude, feature_axis) if is_dataset else open_data_array(data)
     if _is_instance(data, "anndata", "AnnData"):
         if data.X is None:
             raise ValueError("The AnnData object has no X. Pass one of its layers or obsm entries.")

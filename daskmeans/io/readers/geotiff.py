@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +46,7 @@ class GeoTiffArray(StoredArray):
     has_mask: bool
     packing: np.ndarray | None
     is_pixel_interleaved: bool
+    has_transform: bool
 
     def read(self, selection: Selection) -> np.ndarray:
         bands, window = list(range(selection[0].start + 1, selection[0].stop + 1)), Window.from_slices(*selection[1:])
@@ -55,7 +56,7 @@ class GeoTiffArray(StoredArray):
         else:
             values = np.empty(shape, self.stored_dtype)
         mask: Any = np.False_
-        with _open_dataset(self.name, f"{format_selection(selection)} of {self.name}") as dataset:
+        with _open_dataset(self.name, f"{format_selection(selection)} of {self.name}", self.has_transform) as dataset:
             dataset.read(bands, window=window, out=values)
             if self.has_mask:
                 mask = dataset.read_masks(bands, window=window) == 0
@@ -72,17 +73,23 @@ class GeoTiffArray(StoredArray):
 
 
 @contextmanager
-def _open_dataset(url: str, subject: str) -> Iterator[Any]:
+def _open_dataset(url: str, subject: str, has_transform: bool = False) -> Iterator[Any]:
     # Listing the directory for auxiliary files would make each read of a glob's files as slow as the glob is long.
     with translate_errors(subject), rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="TRUE"), ExitStack() as stack:
         opener, path = (None, url) if is_local(url) else get_filesystem(url)
         try:
-            with _warnings_lock, warnings.catch_warnings(action="ignore", category=NotGeoreferencedWarning):
+            with nullcontext() if has_transform else _ignore_missing_transform():
                 dataset = stack.enter_context(rasterio.open(path, driver="GTiff", opener=opener))
             yield dataset
         except RasterioIOError as error:
             # GDAL does not tell a failed request, which a retry may cure, from corrupt data.
             raise (ValueError if is_local(url) else OSError)(str(error.__cause__ or error)) from error
+
+
+@contextmanager
+def _ignore_missing_transform() -> Iterator[None]:
+    with _warnings_lock, warnings.catch_warnings(action="ignore", category=NotGeoreferencedWarning):
+        yield
 
 
 def open_geotiff(location: Location) -> StoredArray:
@@ -118,6 +125,7 @@ def open_geotiff(location: Location) -> StoredArray:
             nodata=nodata,
             has_mask=has_mask,
             packing=packing,
+            has_transform=not dataset.transform.is_identity,
             is_pixel_interleaved=is_pixel_interleaved,
         )
     check_decoded_size(url, np.ravel(array.chunks).tolist(), dtype.itemsize)

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from daskmeans.io.arrays.combined import describe_stack, stack_arrays
+from daskmeans.io.arrays.axes import FeatureAxis
+from daskmeans.io.arrays.combined import VARIABLE_DIMENSION, describe_stack, stack_arrays
 from daskmeans.io.arrays.conventions import (
     VALID_RANGE_ATTRIBUTES,
     build_decoder,
@@ -79,8 +80,9 @@ def _get_valid_range(name: str, data: Any) -> dict[str, Any]:
     return unpack_valid_range(name, data.encoding | data.attrs, np.dtype(data.encoding["dtype"]))
 
 
-def open_dataset(dataset: Any, columns: Columns, exclude: Collection[str], has_feature_axis: bool) -> Any:
-    """Open the numeric data variables as features, or the only one if the caller names a feature axis."""
+def open_dataset(dataset: Any, columns: Columns, exclude: Collection[str], feature_axis: FeatureAxis) -> Any:
+    """Open the numeric data variables as features, or the only one if the caller names another feature axis."""
+    has_feature_axis = feature_axis is not None and VARIABLE_DIMENSION not in np.atleast_1d(feature_axis).tolist()
     mappings = [name for data in dataset.values() for name in get_referenced_names(data.attrs.get("grid_mapping"))]
     dataset = dataset.set_coords([name for name in mappings if name in dataset])
     auxiliary = {*exclude, *(item.attrs.get("bounds") for item in dataset.coords.values())}

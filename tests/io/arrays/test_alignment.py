@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+import zarr
 from scipy import sparse
 
 from daskmeans.io.arrays.axes import FeatureAxisError
@@ -170,3 +171,21 @@ def test_sparse_indices_outside_the_shape_are_refused(matrix_type, shift):
     matrix.indices += shift
     with pytest.raises(ValueError, match="allows 0 to 2"):
         open_source(matrix)
+
+
+@pytest.mark.parametrize("is_file", [False, True])
+def test_series_of_several_variables(tmp_path, cube, is_file):
+    dataset = cube.assign_coords(band=list("abc")).to_dataset("band")
+    data = write_parts(tmp_path, [dataset]) if is_file else dataset
+    source = open_source(data, columns=["c", "a"], feature_axis=("variable", "time"))
+    assert_rows_equal(source, cube.values[..., [2, 0]].transpose(1, 2, 3, 0).reshape(4, 4, 12))
+    with pytest.raises(ValueError, match="variable"):
+        open_source(data, columns=["c", "a"], feature_axis="time")
+
+
+def test_distant_steps_are_read_without_those_between(tmp_path):
+    values = make_values((9, 4, 5))
+    zarr.create_array(tmp_path / "a.zarr", data=values, chunks=(1, 4, 5))
+    (tmp_path / "a.zarr/c/4/0/0").write_bytes(b"corrupt")
+    source = open_source(tmp_path / "a.zarr", feature_axis=0, columns=[8, 0, 1])
+    assert_rows_equal(source, values[[8, 0, 1]].transpose(1, 2, 0))

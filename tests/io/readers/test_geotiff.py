@@ -108,3 +108,17 @@ def test_truncated_raster_is_named(tmp_path):
     path.write_bytes(path.read_bytes()[:-5000])
     with pytest.raises(ValueError, match=r"a\.tif"):
         open_array(path).compute()
+
+
+def test_raster_at_a_signed_url(tmp_path, http_server):
+    write_raster(tmp_path / "a.tif", values := make_values((2, 6, 7)))
+    http_server.required_query = "sig=1"
+    assert_rows_equal(open_source(f"{http_server.url}/a.tif?sig=1"), values.transpose(1, 2, 0))
+
+
+@pytest.mark.filterwarnings("error")
+def test_image_without_georeferencing(tmp_path):
+    with pytest.warns(rasterio.errors.NotGeoreferencedWarning):
+        path = write_raster(tmp_path / "a.tif", values := make_values((2, 6, 7)), crs=None, transform=None)
+    assert open_source(path).coordinates.grid_mapping is None
+    assert_rows_equal(open_source(path), values.transpose(1, 2, 0))
