@@ -64,8 +64,13 @@ class Coordinates:
 
     def to_bytes(self) -> bytes:
         """Return the coordinates as a NetCDF file."""
+        from xarray.backends import H5NetCDFStore
+
         dataset = self.dataset.assign_attrs(axes=json.dumps([self.dimensions, self.grid_mapping]))
-        return bytes(dataset.to_netcdf(engine="h5netcdf"))
+        # With a distributed client, to_netcdf would ask the scheduler for a lock on the buffer.
+        with H5NetCDFStore.open(buffer := io.BytesIO(), mode="w", lock=False) as store:
+            dataset.dump_to_store(store)
+        return buffer.getvalue()
 
     def to_data_array(self, values: Any, name: str | None = None) -> xr.DataArray:
         """Return a NumPy or Dask array with these coordinates."""

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 _HTTP_USER = re.compile(r"\b(https?://)[^/\s]+@", re.IGNORECASE)
 # Without a password, the user part of other URLs is an account or a container, as in abfs://container@account.

@@ -157,6 +157,11 @@ class Source(Metadata, ABC):
         """Whether the caller's process holds the rows. Per-row results are then NumPy arrays."""
         return False
 
+    @property
+    def needs_preparation(self) -> bool:
+        """Whether ``prepare`` copies the rows."""
+        return False
+
     def prepare(self, memory_limit: float | None = None) -> Source:
         """Return a source with the same blocks that reads them efficiently. Call this once, before the first read.
 

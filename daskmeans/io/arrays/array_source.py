@@ -58,6 +58,10 @@ class ArraySource(ReadableSource):
 
         return build_lazy_array(self.array, self._read_block, (*self.row_chunks, (self.feature_count,)))
 
+    @property
+    def needs_preparation(self) -> bool:
+        return self.rechunking_plan is not None
+
     def prepare(self, memory_limit: float | None = None) -> Source:
         if self.rechunking_plan is None:
             return self

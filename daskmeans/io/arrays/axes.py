@@ -94,7 +94,7 @@ def _describe_array(array: Any) -> dict[str, Any]:
         "dtype": array.dtype.name,
         "units": metadata.units,
         "decoded_bytes": math.prod(array.shape) * array.dtype.itemsize,
-        "chunks": None if set(chunks) == {1} else chunks,
+        "chunks": None if set(getattr(array, "parts", [array])[0].chunks) == {1} else chunks,
         "files": [{"path": redact_urls(url), "length": length} for url, length in metadata.files],
         "notes": list(map(redact_urls, metadata.notes)),
     }

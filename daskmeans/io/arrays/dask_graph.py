@@ -61,6 +61,10 @@ class DaskSource(GraphSource):
 
     rechunking_input: da.Array | None
 
+    @property
+    def needs_preparation(self) -> bool:
+        return self.rechunking_input is not None
+
     def prepare(self, memory_limit: float | None = None) -> Source:
         return self if self.rechunking_input is None else rechunk_source(self, self.rechunking_input, memory_limit)
 

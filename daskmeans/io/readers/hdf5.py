@@ -163,6 +163,7 @@ class Hdf5Container(Container):
         self.file, self._is_borrowed = file, url is None
         self._has_url = url is not None or (file.driver in ("sec2", "stdio") and Path(file.filename).is_file())
         self.url = url or (str(Path(file.filename).absolute()) if self._has_url else file.filename)
+        self._is_netcdf = "_NCProperties" in file.attrs
         self._nodes: dict[str, Node | None] = {}
         if file.mode != "r":
             file.flush()
@@ -194,7 +195,7 @@ class Hdf5Container(Container):
             has_dimensions = not set(names).isdisjoint(_INTERNAL_ATTRIBUTES)
             dimensions = _get_dimensions(member) if has_dimensions else None
             shape = _get_full_shape(member) if has_dimensions else member.shape or ()
-            is_netcdf = "_NCProperties" in self.file.attrs or any(name.startswith("_Netcdf4") for name in names)
+            is_netcdf = self._is_netcdf or any(name.startswith("_Netcdf4") for name in names)
             fill_value = get_default_fill_value(member.dtype)
             if not is_netcdf and (fill_value is None or member.fillvalue != fill_value):
                 fill_value = None
@@ -235,7 +236,12 @@ class Hdf5Container(Container):
         is_in_file = self._has_url and dataset.file == self.file and dataset.id.get_storage_size() > 0
         notes = _describe_absent_values(dataset, name)
         is_splittable = not chunk_shape or (not codes and get_byte_count(chunk_shape, dtype) > BLOCK_BYTES)
-        format_name = ", ".join(["HDF5", *(label.decode().partition(";")[0] for *_, label in filters if label)])
+        format_name = ", ".join(
+            [
+                "NetCDF4" if self._is_netcdf else "HDF5",
+                *(label.decode().partition(";")[0] for *_, label in filters if label),
+            ]
+        )
         fields: dict[str, Any] = {"name": name, "shape": shape, "dtype": dtype}
         fields["chunks"] = (1,) * len(shape) if is_splittable else chunk_shape
         fields["metadata"] = Metadata(format=format_name, notes=notes)

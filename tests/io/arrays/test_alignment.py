@@ -189,3 +189,10 @@ def test_distant_steps_are_read_without_those_between(tmp_path):
     (tmp_path / "a.zarr/c/4/0/0").write_bytes(b"corrupt")
     source = open_source(tmp_path / "a.zarr", feature_axis=0, columns=[8, 0, 1])
     assert_rows_equal(source, values[[8, 0, 1]].transpose(1, 2, 0))
+
+
+def test_coordinates_are_serialized_while_a_client_is_active(client, cube):
+    data = cube.assign_coords(band=["r", "g", "nir"], spatial_ref=((), 0, {"crs_wkt": "WKT"}))
+    restored = Coordinates.from_bytes(Coordinates.from_data_array(data).to_bytes())
+    xr.testing.assert_equal(restored.to_data_array(data.values), data)
+    assert restored.get_mapping_attribute("crs_wkt") == "WKT"

@@ -31,6 +31,7 @@ def write_cube(path, values, chunks, fill_value=None):
 
 def assert_rechunked(source, expected):
     prepared = source.prepare()
+    assert (source.needs_preparation, prepared.needs_preparation) == (True, False)
     assert prepared.opening_passes == source.opening_passes + 1
     assert prepared.row_chunks == source.row_chunks
     assert np.prod([len(sizes) for sizes in source.row_chunks]) > 4
