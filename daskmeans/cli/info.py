@@ -36,10 +36,11 @@ def run_info(
     from daskmeans.io.opening import open_source
 
     parameters = selection.get_parameters()
+    parameters["exclude"] += tuple(selection.identifiers)
     try:
-        source = open_source(path, **parameters | {"exclude": [*parameters["exclude"], *selection.identifiers]})
+        source = open_source(path, **parameters)
     except FeatureAxisError as error:
-        if n_clusters is not None:
+        if n_clusters is not None or error.description is None:
             raise
         report_source(printer, error.description)
         printer.print_json(error.description)

@@ -69,7 +69,7 @@ class RowOutputs:
         """Check every output. `other_paths` holds the command's further outputs by flag."""
         from daskmeans.estimators.outputs import Outputs, OutputWriter
 
-        options = asdict(self) | {"keep_columns": [*identifiers, *parse_names(self.keep_columns)]}
+        options: dict[str, Any] = asdict(self) | {"keep_columns": [*identifiers, *parse_names(self.keep_columns)]}
         other_paths = dict(other_paths or {})
         if (report := options.pop("report", None)) is not None:
             from daskmeans.reports.writing import check_report

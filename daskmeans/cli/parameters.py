@@ -13,14 +13,14 @@ RandomStateOption = Annotated[int | None, Option(metavar="SEED", help="Seed for 
 
 def parse_feature_weights(text: str | None) -> Any:
     """Return a list for ``1,0.5``, a mapping for ``age=1,income=0.5``, and otherwise `text`, which is a source."""
-    items = [item.rpartition("=") for item in parse_names([text] if text else None)]
+    if not text or "://" in text:
+        return text
+    items = [item.rpartition("=") for item in parse_names([text])]
     try:
         weights = [float(weight) for _, _, weight in items]
     except ValueError:
         return text
     names = [name for name, _, _ in items]
-    if not items or "://" in text:
-        return text
     if any(names) and not (all(names) and len(set(names)) == len(names)):
         raise ValueError(f"--feature-weights must name each feature once, or none; got {text!r}.")
     return dict(zip(names, weights, strict=True)) if any(names) else weights

@@ -31,6 +31,7 @@ class CenterModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
     max_iter: int
     verbose: bool
     labels_: Any
+    cluster_weights_: np.ndarray
     cluster_centers_ = CentersAttribute()
 
     # The values of a model whose file or pickle has none.

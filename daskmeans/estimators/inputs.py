@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import ContextDecorator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,26 @@ from daskmeans.execution.environment import explain_shutdown_errors
 from daskmeans.io.features import group_features
 from daskmeans.io.location import parse_location
 from daskmeans.io.opening import open_column, open_source, open_weights
+from daskmeans.io.redaction import redact_errors
 from daskmeans.io.source import Source
 from daskmeans.points.memory_plan import plan_memory
 
 logger = logging.getLogger("daskmeans")
+
+
+class _ErrorClarifier(ContextDecorator):
+    """Applies ``redact_errors`` and ``explain_shutdown_errors`` after an error, so that small calls skip their cost."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, error_type: Any, error: BaseException | None, traceback: Any) -> None:
+        if isinstance(error, Exception):
+            with redact_errors(), explain_shutdown_errors():
+                raise error
+
+
+clarify_errors = _ErrorClarifier()
 
 
 @dataclass(eq=False)
@@ -47,7 +64,7 @@ class Inputs:
         return self._prepared
 
 
-@explain_shutdown_errors()
+@clarify_errors
 def open_training_inputs(model: Any, X: Any, sample_weight: Any = None, exclude: Sequence[str] = ()) -> Inputs:
     """Open `X` with the features that the parameters of `model` select, except `exclude`."""
     model.check_parameters()
@@ -58,7 +75,7 @@ def open_training_inputs(model: Any, X: Any, sample_weight: Any = None, exclude:
     return _add_weights(X, sample_weight, source)
 
 
-@explain_shutdown_errors()
+@clarify_errors
 def open_query_inputs(
     model: Any, X: Any, sample_weight: Any = None, exclude: Sequence[str] = (), columns: Any = None
 ) -> Inputs:

@@ -17,12 +17,10 @@ from daskmeans.estimators.center_cache import build_metric, describe_centers, ge
 from daskmeans.estimators.features import remove_missing_features, resolve_feature_weights, store_features
 from daskmeans.estimators.frame_results import is_dask_frame, map_frame
 from daskmeans.estimators.initial_centers import check_centers
-from daskmeans.estimators.inputs import Inputs, open_query_inputs, open_training_inputs
+from daskmeans.estimators.inputs import Inputs, clarify_errors, open_query_inputs, open_training_inputs
 from daskmeans.estimators.parameters import resolve_seed
 from daskmeans.estimators.resume import open_checkpoint
-from daskmeans.execution.environment import explain_shutdown_errors
 from daskmeans.io.provenance import mark_labels
-from daskmeans.io.redaction import redact_errors
 from daskmeans.io.source import Source
 from daskmeans.points.base import Points
 from daskmeans.points.factory import open_points
@@ -58,7 +56,7 @@ class Job:
     @contextmanager
     def monitor(self) -> Iterator[None]:
         """Enclose passes: show their progress if the model asks for it, and keep credentials out of their errors."""
-        with redact_errors(), explain_shutdown_errors(), show_progress() if self.model.verbose else nullcontext():
+        with clarify_errors, show_progress() if self.model.verbose else nullcontext():
             yield
 
     def mark_rows[Array](self, values: Array, n_clusters: int) -> Array:
@@ -114,10 +112,6 @@ class FitJob(Job):
         """
         model = self.model
         is_checkpointed = settings is not None and not is_batch and model.checkpoint is not None
-        if is_checkpointed:
-            from daskmeans.io.writing import check_file
-
-            check_file(model.checkpoint, overwrite=True, inputs=self.inputs.values)
         with self.monitor():
             self._select_features(settings)
             metric = build_metric(model.metric, None, self.feature_weights)
@@ -183,7 +177,7 @@ class QueryJob(Job):
 
     def map_rows(self, fill: Callable[..., None], dtype: Any, *width: int) -> Any:
         """Return one result of ``fill(segment, centers, output)`` per row. It is lazy unless the input is in memory."""
-        with explain_shutdown_errors():
+        with clarify_errors:
             return map_source(self.source, RowMap(fill, self.centers, dtype, width), self.omits_nan)
 
     def compute_labels(self) -> Any:

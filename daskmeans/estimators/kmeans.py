@@ -175,7 +175,7 @@ class KMeans(CallbackSupportMixin, CenterModel):
             model.feature_axis = coordinates.dimensions if coordinates else tuple(range(-len(source.feature_shape), 0))
         store_features(model, source)
         counts = dict.fromkeys(("n_iter_", "n_omitted_", "n_partly_missing_"), 0)
-        vars(model).update(counts, cluster_centers_=values, scale_=None, inertia_=0.0, n_passes_=0.0, history_=[])
+        model.__dict__.update(counts, cluster_centers_=values, scale_=None, inertia_=0.0, n_passes_=0.0, history_=[])
         model.cluster_sizes_, model.cluster_weights_ = np.zeros(len(values), np.int64), np.zeros(len(values))
         return model
 

@@ -198,7 +198,7 @@ def test_files_of_the_user_are_not_replaced(tmp_path):
     model = KMeans(2).fit(path)
     with pytest.raises(FileExistsError, match="overwrite"):
         model.save(path)
-    with pytest.raises(ValueError, match="is the input"):
+    with pytest.raises(ValueError, match="another checkpoint path"):
         KMeans(2, checkpoint=path).fit(path)
     assert_array_equal(np.load(path), X)
     for _ in range(2):
