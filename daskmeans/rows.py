@@ -69,14 +69,29 @@ class RowSet(NamedTuple):
 
 def concatenate_row_sets(row_sets: list[RowSet]) -> RowSet:
     """Return the rows of all sets, sorted by index."""
-    row_sets = (
+    return drain_row_sets(list(row_sets))
+
+
+def drain_row_sets(row_sets: list[RowSet]) -> RowSet:
+    """Return ``concatenate_row_sets(row_sets)``, and empty the list meanwhile, so that no dense row is held twice."""
+    row_sets[:] = (
         sorted((each for each in row_sets if len(each.indices)), key=lambda each: each.indices[0]) or row_sets[:1]
     )
     if len(row_sets) == 1:
-        return row_sets[0]
-    indices, rows, weights = zip(*row_sets, strict=True)
-    result = RowSet(np.concatenate(indices), concatenate_rows(rows), np.concatenate(weights))
-    return result if (result.indices[1:] >= result.indices[:-1]).all() else result.select(np.argsort(result.indices))
+        return row_sets.pop()
+    indices = np.concatenate([each.indices for each in row_sets])
+    weights, parts = np.concatenate([each.weights for each in row_sets]), [each.rows for each in row_sets]
+    row_sets.clear()
+    if isinstance(parts[0], np.ndarray):
+        rows, stop = np.empty((len(indices), parts[0].shape[1]), np.result_type(*{each.dtype for each in parts})), 0
+        parts.reverse()
+        while parts:
+            start, stop = stop, stop + len(parts[-1])
+            rows[start:stop] = parts.pop()
+    else:
+        rows = concatenate_rows(parts)
+    result = RowSet(indices, rows, weights)
+    return result if (indices[1:] >= indices[:-1]).all() else result.select(np.argsort(indices))
 
 
 def pack_row_set(row_set: RowSet) -> dict[str, np.ndarray]:

@@ -25,14 +25,19 @@ class Checkpoint:
         names = {key: key.removeprefix(self._prefix) for key in self._arrays if key.startswith(self._prefix)}
         return {name: self._arrays[key] for key, name in names.items() if "/" not in name}
 
-    def save(self, **arrays: Any) -> None:
-        """Replace this stage's state. The arrays are not copied, and saves of inner stages write them again."""
+    def update(self, **arrays: Any) -> None:
+        """Replace this stage's state, which the next save of any stage writes. The arrays are not copied."""
         if self._write is None:
             return
         for key in [key for key in self._arrays if key.startswith(self._prefix)]:
             del self._arrays[key]
         self._arrays.update({self._prefix + name: np.asarray(value) for name, value in arrays.items()})
-        self._write(self._arrays)
+
+    def save(self, **arrays: Any) -> None:
+        """Replace this stage's state, and write that of all stages."""
+        if self._write is not None:
+            self.update(**arrays)
+            self._write(self._arrays)
 
 
 NO_CHECKPOINT = Checkpoint({}, None)

@@ -15,13 +15,15 @@ from daskmeans.points.base import NO_ROWS_MESSAGE, Points
 # A gain below this fraction of a cluster's cost is the rounding of its sums. One changed label gains more in any
 # cluster of under 10**11 rows.
 _ROUNDING_GAIN = 1e-24
+_ROUNDING_SHIFT = 2**-49  # of a coordinate: 16 units in its last place
+_MAX_BOUNDED_CENTERS = 16_384  # More have more groups than a row has bounds, and ordering them takes k * k steps.
 
 
 class Clustering(NamedTuple):
     """Centers, their statistics and their next update.
 
     `history` has the inertia and the next update's gain of every iteration, and `estimates` the inertia after each
-    improvement that a preceding search found.
+    improvement that a preceding search found. `round_passes` counts the passes of its mini-batch rounds.
     """
 
     centers: Centers
@@ -29,10 +31,11 @@ class Clustering(NamedTuple):
     update: Update
     history: tuple[tuple[float, float], ...]
     estimates: tuple[float, ...] = ()
+    round_passes: int = 0
 
     @property
     def iteration_count(self) -> int:
-        return len(self.history)
+        return self.round_passes + len(self.history)
 
     @property
     def inertia(self) -> float:
@@ -59,13 +62,13 @@ class Clustering(NamedTuple):
         if not is_moved.any() or is_exact:
             return not is_moved.any()
         # Scaling and projection round each coordinate again, so the last bits can cycle.
-        return np.allclose(self.update.values[is_moved], self.centers.values[is_moved], rtol=2**-49, atol=0)
+        return np.allclose(self.update.values[is_moved], self.centers.values[is_moved], rtol=_ROUNDING_SHIFT, atol=0)
 
     def pack(self) -> dict[str, Any]:
         """Return plain arrays for a checkpoint."""
         counts = self.statistics.omitted_count, self.statistics.partly_missing_count
         arrays = {"centers": self.centers.values, "totals": self.statistics.totals, "counts": counts}
-        arrays |= {"history": self.history, "estimates": self.estimates}
+        arrays |= {"history": self.history, "estimates": self.estimates, "round_passes": self.round_passes}
         missing_counts = self.statistics.missing_counts
         return arrays if missing_counts is None else arrays | {"missing_counts": missing_counts}
 
@@ -75,7 +78,8 @@ class Clustering(NamedTuple):
         counts = *arrays["counts"].tolist(), arrays.get("missing_counts")
         statistics = Statistics(arrays["totals"], points.shape.is_sparse, *counts)
         history, estimates = tuple(map(tuple, arrays["history"].tolist())), tuple(arrays["estimates"].tolist())
-        return cls(centers, statistics, statistics.compute_update(centers), history, estimates)
+        round_passes = int(arrays.get("round_passes", 0))  # Format version 1 has none.
+        return cls(centers, statistics, statistics.compute_update(centers), history, estimates, round_passes)
 
 
 type Observer = Callable[[Clustering], bool]
@@ -94,7 +98,9 @@ def build_clustering(
 
 
 def enable_bounds(points: Points, centers: Centers) -> Centers:
-    return centers if points.shape.is_sparse else centers.enable_bounds()
+    """Return centers whose passes keep distance bounds, where `points` have room for them."""
+    has_room = points.is_cached and not points.shape.is_sparse and len(centers) <= _MAX_BOUNDED_CENTERS
+    return centers.enable_bounds() if has_room else centers
 
 
 def run_lloyd(
@@ -106,24 +112,28 @@ def run_lloyd(
     observe: Observer | None = None,
     *,
     has_momentum: bool = False,
+    statistics: Statistics | None = None,
 ) -> Clustering:
     """Update the centers at most `max_iter` times, until an update would gain at most `tol` times the inertia.
 
     The last pass evaluates the returned centers. With `has_momentum`, centers that keep their direction move beyond
-    their means; a pass in which that raised the inertia is repeated without it.
+    their means; a pass in which that raised the inertia is repeated without it. `statistics` are those of
+    `centers`, if the caller has made the first pass.
     """
     history: tuple[tuple[float, float], ...] = ()
     relocation_inertia, plain_values = np.inf, centers.values[:0]
     steps = np.zeros_like(centers.values if has_momentum and points.metric.is_geometric else plain_values)
     if state := checkpoint.restore():
-        centers, history = Centers(state["centers"], points.metric), tuple(map(tuple, state["history"].tolist()))
+        centers, history = centers.derive(state["centers"]), tuple(map(tuple, state["history"].tolist()))
         relocation_inertia = float(state["relocation_inertia"])
         plain_values = state["plain_values"]
         steps = state["steps"].copy()
-    centers = enable_bounds(points, centers)
     while True:
-        clustering = build_clustering(centers, points.compute_statistics(centers), history)
-        inertia, values = clustering.inertia, None
+        if statistics is None:
+            centers = enable_bounds(points, centers)
+            statistics = points.compute_statistics(centers)
+        clustering = build_clustering(centers, statistics, history)
+        inertia, values, statistics = clustering.inertia, None, None
         if len(plain_values) and inertia > history[-1][0]:
             values = plain_values
         else:

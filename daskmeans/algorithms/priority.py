@@ -8,7 +8,7 @@ Each row has two scores, and the sample is the union of both: ``weight * cost`` 
 inertia, and ``weight * coverage[label]`` represents every cluster however tight it is.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,10 @@ from daskmeans.assignment.centers import Centers
 from daskmeans.kernels.random import draw_uniforms, select_rows
 from daskmeans.points.base import NO_ROWS_MESSAGE, Points, Reduction
 from daskmeans.points.segment import Segment
-from daskmeans.rows import RowSet, concatenate_row_sets
+from daskmeans.rows import RowSet, drain_row_sets
+
+# Of a merged sample's rows to the limit per score. Two scores can keep twice the limit; the rest spaces out the shrinks.
+_MAX_MERGED_RATIO = 2.5
 
 
 class Request(NamedTuple):
@@ -57,12 +60,18 @@ class PrioritySample:
 
     def merge(self, other: PrioritySample) -> PrioritySample:
         merged = PrioritySample(self.pieces + other.pieces, np.maximum(self.thresholds, other.thresholds), self.limit)
-        return merged.shrink(self.limit) if len(merged) > 2.5 * self.limit else merged
+        return merged.shrink(self.limit) if len(merged) > _MAX_MERGED_RATIO * self.limit else merged
 
     def shrink(self, limit: int) -> PrioritySample:
         """Return the sample that a pass with this `limit` would draw."""
+        return replace(self, pieces=list(self.pieces)).drain(limit)
+
+    def drain(self, limit: int) -> PrioritySample:
+        """Return ``shrink(limit)``, and empty this sample meanwhile, so that no row is held twice."""
         thresholds, pieces = _raise_thresholds(self._join_tables(), self.thresholds, limit), []
-        for rows, table in self.pieces:
+        self.pieces.reverse()
+        while self.pieces:
+            rows, table = self.pieces.pop()
             kept = _find_kept_rows(table, thresholds)
             pieces.append(
                 (rows, table) if len(kept) == table.shape[1] else (rows.select(kept), table.take(kept, axis=1))
@@ -80,7 +89,9 @@ class PrioritySample:
         indices, table = np.concatenate([rows.indices for rows, _ in self.pieces]), self._join_tables()
         if (indices[1:] < indices[:-1]).any():
             table = table.take(np.argsort(indices), axis=1)
-        self.pieces[:] = [(concatenate_row_sets([rows for rows, _ in self.pieces]), table)]
+        row_sets = [rows for rows, _ in self.pieces]
+        self.pieces.clear()
+        self.pieces.append((drain_row_sets(row_sets), table))
         return self
 
     def get_rows(self) -> RowSet:
@@ -102,6 +113,14 @@ def sample_segment(segment: Segment, labels: np.ndarray, costs: np.ndarray, requ
     return PrioritySample([(RowSet(indices[positions], *segment.take(positions)), table)], thresholds, request.limit)
 
 
+def rank_rows(rows: RowSet, labels: np.ndarray, costs: np.ndarray, coverage: np.ndarray, seed: int) -> PrioritySample:
+    """Return all of the valid `rows`, uncopied, as a sample that can shrink."""
+    uniforms = draw_uniforms(seed, rows.indices)
+    table = np.stack([costs, coverage[labels], uniforms])
+    table[:2] *= rows.weights / uniforms
+    return PrioritySample([(rows, table)], np.zeros(2), len(uniforms))
+
+
 def _assign_and_sample(segment: Segment, argument: tuple[Centers, Request]) -> PrioritySample:
     centers, request = argument
     labels, costs, _ = segment.assign(centers, with_costs=True)
@@ -110,7 +129,7 @@ def _assign_and_sample(segment: Segment, argument: tuple[Centers, Request]) -> P
 
 def draw_priority_sample(points: Points, centers: Centers, request: Request) -> PrioritySample:
     reduction = Reduction("sample", _assign_and_sample, PrioritySample.merge, (centers, request), is_gathered=True)
-    return points.map_reduce(reduction).shrink(request.limit)
+    return points.map_reduce(reduction).drain(request.limit)
 
 
 def draw_rows(points: Points, count: int, seed: int) -> RowSet:

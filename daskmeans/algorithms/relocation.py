@@ -10,6 +10,8 @@ from daskmeans.points.base import Points, Reduction
 from daskmeans.points.segment import Segment
 from daskmeans.rows import RowSet, concatenate_row_sets, densify
 
+_MIN_REMAINING_WEIGHT = 1e-9  # of the row that leaves a cluster; less is the rounding of a cluster that it empties
+
 
 class _CostliestRows(NamedTuple):
     """At most `limit` rows in index order, with their labels and costs."""
@@ -49,7 +51,7 @@ def relocate_empty_clusters(points: Points, centers: Centers, statistics: Statis
     for target, index in zip(empty, np.argsort(-found.costs, kind="stable"), strict=False):
         label, weight = found.labels[index], found.rows.weights[index]
         weights[label] -= weight
-        if weights[label] > 1e-9 * weight:
+        if weights[label] > _MIN_REMAINING_WEIGHT * weight:
             means[label] += (means[label] - rows[index]) * (weight / weights[label])
         means[target] = rows[index]
     return points.metric.project(means)

@@ -30,7 +30,7 @@ from daskmeans.points.scans import (
 )
 from daskmeans.points.segment import Segment
 from daskmeans.progress import track_pass
-from daskmeans.rows import Rows, RowSet, concatenate_row_sets
+from daskmeans.rows import Rows, RowSet, drain_row_sets
 
 if TYPE_CHECKING:
     from daskmeans.points.local import MemoryPoints
@@ -286,7 +286,7 @@ class Points(ABC):
             "take", _take_segment_rows, operator.add, (indices, self.build_unit_centers(1)), is_gathered=True
         )
         self.log.rows_read += len(indices)
-        return concatenate_row_sets(self._reduce(reduction, self.plan.locate_rows(indices)))
+        return drain_row_sets(self._reduce(reduction, self.plan.locate_rows(indices)))
 
     def build_centers(self, rows: Rows) -> Centers:
         """Return the centers that are nearest to `rows`."""

@@ -112,6 +112,10 @@ class BlockPlan:
     def block_count(self) -> int:
         return math.prod(self.grid_shape)
 
+    @property
+    def max_block_rows(self) -> int:
+        return math.prod(int(np.diff(axis).max()) for axis in self.offsets)
+
     def get_region(self, block_index: int) -> Region:
         region = []
         for axis in reversed(self.offsets):
@@ -122,6 +126,12 @@ class BlockPlan:
     def count_rows(self, block_index: int) -> int:
         return math.prod(axis.stop - axis.start for axis in self.get_region(block_index))
 
+    def find_blocks(self, indices: np.ndarray) -> np.ndarray:
+        """Return the index of the block of each row at `indices`."""
+        axes = zip(self.offsets, np.unravel_index(indices, self.row_shape), strict=True)
+        grid = [np.searchsorted(offsets, values, "right") - 1 for offsets, values in axes]
+        return np.ravel_multi_index(grid, self.grid_shape)
+
     def locate_rows(self, indices: np.ndarray) -> dict[int, Region]:
         """Return, for each block that holds any of the rows at `indices`, the smallest region around them."""
         if len(self.offsets) == 1:
@@ -131,11 +141,7 @@ class BlockPlan:
                 for index, (start, stop) in ranges
                 if stop > start
             }
-        coordinates = np.unravel_index(indices, self.row_shape)
-        grid = [
-            np.searchsorted(axis, values, "right") - 1 for axis, values in zip(self.offsets, coordinates, strict=True)
-        ]
-        block_indices = np.ravel_multi_index(grid, self.grid_shape)
+        coordinates, block_indices = np.unravel_index(indices, self.row_shape), self.find_blocks(indices)
         regions = {}
         for index in np.unique(block_indices):
             selected = [values[block_indices == index] for values in coordinates]

@@ -22,11 +22,16 @@ from daskmeans.progress import track_pass
 from daskmeans.rows import Rows, RowShape, take_rows
 
 
-def choose_stratified_rows(indices: range, stride: int, seed: int, offset: int = 0) -> np.ndarray:
-    """Return those of `indices` that a draw of one row in every `stride`, from row 0, selects."""
-    strata = np.arange(indices.start // stride, -(-indices.stop // stride))
+def choose_stratified_rows(indices: slice | np.ndarray, stride: int, seed: int, offset: int = 0) -> np.ndarray:
+    """Return the positions in `indices` of the rows that a draw of one in every `stride`, from row 0, selects."""
+    if isinstance(indices, slice):
+        strata = np.arange(indices.start // stride, -(-indices.stop // stride))
+    else:
+        strata = indices // stride
     chosen = strata * stride + ((draw_uniforms(seed, strata) * stride).astype(np.int64) + offset) % stride
-    return chosen[chosen.searchsorted(indices.start) : chosen.searchsorted(indices.stop)]
+    if not isinstance(indices, slice):
+        return np.flatnonzero(chosen == indices)
+    return chosen[chosen.searchsorted(indices.start) : chosen.searchsorted(indices.stop)] - indices.start
 
 
 class MemoryPoints(Points):
@@ -98,9 +103,9 @@ class MemoryPoints(Points):
         """
         if stride == 1:
             return self
-        indices = choose_stratified_rows(range(self.row_count), stride, 0, offset)
+        indices = choose_stratified_rows(slice(0, self.row_count), stride, 0, offset)
         if len(self.blocks) > 1:
-            _, rows, weights = self.take(indices)
+            _, rows, weights = self._read_blocks().take(indices)  # The caller counts the rows, if it should.
         else:
             whole = self.blocks[0].whole
             rows, weights = take_rows(whole.rows, indices), whole.weights[indices if len(whole.weights) else slice(0)]

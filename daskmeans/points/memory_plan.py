@@ -130,7 +130,8 @@ class MemoryPlan:
             )
 
 
-def _get_local_limit() -> float:
+def get_local_limit() -> float:
+    """Return the bytes by which this process may grow: the configured limit, or else the available memory."""
     import dask
     import psutil
     from dask.utils import parse_bytes
@@ -165,7 +166,7 @@ def plan_memory(
     from daskmeans.execution.dask_internals import WorkerMemory, is_persisted, list_worker_memory
 
     client = None if source.is_in_memory else client
-    shape, client_limit = describe_shape(source), _get_local_limit()
+    shape, client_limit = describe_shape(source), get_local_limit()
     block_count, block_rows = math.prod(map(len, source.row_chunks)), math.prod(map(max, source.row_chunks))
     block_bytes, center_bytes = block_rows * source.row_bytes, 8 * n_clusters * source.feature_count
     is_held = source.is_in_memory or (isinstance(source, GraphSource) and is_persisted(source.array, block_count))

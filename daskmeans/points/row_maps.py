@@ -29,21 +29,24 @@ def fill_labels(segment: Segment, centers: Centers, output: np.ndarray) -> None:
     output[:] = segment.get_labels(centers)
 
 
-def fill_assignments(segment: Segment, centers: Centers, output: np.ndarray) -> None:
-    """Fill the fields that `output` has: "label", and "distance" or "partly_missing" or both."""
-    fields = output.dtype.names or ()
-    output["label"], costs, statistics = segment.assign(centers, with_costs="distance" in fields)
+def _fill_fields(output: np.ndarray, centers: Centers, labels: np.ndarray, costs: np.ndarray, count: int) -> None:
+    fields, output["label"] = output.dtype.names or (), labels
     if "distance" in fields:
         output["distance"] = centers.metric.convert_to_distances(costs)
     if "partly_missing" in fields:
         output["partly_missing"] = 0
-        output["partly_missing"][:1] = statistics.partly_missing_count
+        output["partly_missing"].flat[:1] = count
+
+
+def fill_assignments(segment: Segment, centers: Centers, output: np.ndarray) -> None:
+    """Fill the fields that `output` has: "label", and "distance" or "partly_missing" or both."""
+    labels, costs, statistics = segment.assign(centers, with_costs="distance" in (output.dtype.names or ()))
+    _fill_fields(output, centers, labels, costs, statistics.partly_missing_count)
 
 
 def fill_nearest(segment: Segment, centers: Centers, output: np.ndarray) -> None:
-    """Fill "label" and "distance" for as many nearest centers as `output` has columns."""
-    output["label"], costs = segment.find_nearest(centers, output.shape[1])
-    output["distance"] = centers.metric.convert_to_distances(costs)
+    """Fill the fields of ``fill_assignments`` for as many nearest centers as `output` has columns."""
+    _fill_fields(output, centers, *segment.find_nearest(centers, output.shape[1]))
 
 
 def fill_distances(segment: Segment, centers: Centers, output: np.ndarray) -> None:

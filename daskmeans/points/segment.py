@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskmeans.assignment.base import Memo, Output
+from daskmeans.assignment.base import NO_MATRIX, NO_VECTOR, Memo, Output
 from daskmeans.assignment.candidates import BalancedCenters, promote_labels
 from daskmeans.assignment.centers import Centers
 from daskmeans.assignment.dense import load_dense
@@ -160,6 +160,7 @@ class Segment:
         except IndexError:
             memo = None
         assigner = centers.get_assigner(self.rows)
+        assigner.expect_rows(math.prod(self.origin.row_shape))
         labels = np.zeros(len(self), np.int32) if memo is None else memo.labels.copy()
         output = assigner.allocate_output(labels, with_costs, with_totals)
         if memo is not None and memo.assigner.token == centers.token:
@@ -198,14 +199,19 @@ class Segment:
         if not np.isfinite(output[:, 0]).all():
             self.find_valid_rows(centers)  # raises unless the rows may be omitted
 
-    def find_nearest(self, centers: Centers, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return the labels and the costs, of shape (rows, `count`), of each row's nearest centers, nearest first."""
+    def find_nearest(self, centers: Centers, count: int) -> tuple[np.ndarray, np.ndarray, int]:
+        """Return the labels and the costs of each row's `count` nearest centers, and the count of partly missing rows.
+
+        The arrays have the shape (rows, `count`), with the nearest center first.
+        """
         labels, costs = np.zeros((len(self), count), np.int32), np.empty((len(self), count))
-        if centers.get_assigner(self.rows).find_nearest(self.rows, labels, costs):
-            self.find_valid_rows(centers)  # raises unless the rows may be omitted
+        assigner = centers.get_assigner(self.rows)
+        assigner.expect_rows(math.prod(self.origin.row_shape))
+        invalid_count = assigner.find_nearest(self.rows, labels, costs)
+        statistics = self._check_output(centers, Output(labels[:, 0], NO_VECTOR, NO_MATRIX), invalid_count).statistics
         if isinstance(centers, BalancedCenters):
             promote_labels(labels, costs, *self.assign(centers, with_costs=True)[:2])
-        return labels, costs
+        return labels, costs, statistics.partly_missing_count
 
     def _check_output(self, centers: Centers, output: Output, invalid_count: int) -> Assignment:
         (labels, costs, totals), partly_missing_count, missing_counts = output, 0, None

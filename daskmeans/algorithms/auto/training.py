@@ -13,6 +13,7 @@ from daskmeans.points.local import MemoryPoints
 from daskmeans.rows import RowSet, pack_row_set, unpack_row_set
 
 _MIN_SUBSET_SAVING = 4096  # rows; drawing a subset costs about as much as seeding on this many
+_MAX_KEPT_SUBSETS = 4  # A search needs about this many sizes, but a sweep over k requests many.
 _MAX_JOINED_BYTES = 16 * 2**20  # Copying this much into one block costs less than the extra segments of many passes.
 
 
@@ -23,7 +24,7 @@ class TrainingSet:
         self.points, self.is_complete = points, sample is None
         self._sample, self._n_clusters, self._seed = sample, n_clusters, seed
         self._latest: tuple[int, MemoryPoints] | None = None
-        self._subsets: deque[PrioritySample] = deque(maxlen=4)  # A sweep over k requests many.
+        self._subsets: deque[PrioritySample] = deque(maxlen=_MAX_KEPT_SUBSETS)
 
     def _is_whole(self, row_count: int) -> bool:
         return self.points.row_count <= max(2 * row_count, row_count + _MIN_SUBSET_SAVING * self.is_complete)
@@ -54,8 +55,23 @@ def _hold_rows(rows: RowSet, points: Points, n_clusters: int) -> MemoryPoints:
     return MemoryPoints.from_rows(rows.rows, rows.weights, points.metric, n_clusters)
 
 
+def hold_sample(sample: PrioritySample, points: Points, n_clusters: int, seed: int) -> TrainingSet:
+    return TrainingSet(_hold_rows(sample.get_rows(), points, n_clusters), sample, n_clusters, seed)
+
+
+def save_sample(sample: PrioritySample, checkpoint: Checkpoint) -> None:
+    ((rows, table),) = sample.compact().pieces
+    checkpoint.save(table=table, thresholds=sample.thresholds, limit=sample.limit, **pack_row_set(rows))
+
+
 def open_training_set(
-    points: Points, n_clusters: int, row_count: int, seed: int, centers: Centers | None, checkpoint: Checkpoint
+    points: Points,
+    n_clusters: int,
+    row_count: int,
+    seed: int,
+    centers: Centers | None,
+    checkpoint: Checkpoint,
+    pilot: RowSet | None = None,
 ) -> TrainingSet:
     """Read all rows or, if there are more than `row_count`, a sample that favors those far from `centers`."""
     if row_count >= points.row_count:
@@ -66,7 +82,5 @@ def open_training_set(
     if state := checkpoint.restore():
         sample = PrioritySample([(unpack_row_set(state), state["table"])], state["thresholds"], int(state["limit"]))
     else:
-        sample = draw_sample(points, n_clusters, row_count, seed, centers).compact()
-        ((rows, table),) = sample.pieces
-        checkpoint.save(table=table, thresholds=sample.thresholds, limit=sample.limit, **pack_row_set(rows))
-    return TrainingSet(_hold_rows(sample.get_rows(), points, n_clusters), sample, n_clusters, seed)
+        save_sample(sample := draw_sample(points, n_clusters, row_count, seed, centers, pilot), checkpoint)
+    return hold_sample(sample, points, n_clusters, seed)
