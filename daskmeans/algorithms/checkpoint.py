@@ -17,6 +17,10 @@ class Checkpoint:
     def __init__(self, arrays: Arrays, write: Callable[[Arrays], None] | None, prefix: str = "") -> None:
         self._arrays, self._write, self._prefix = arrays, write, prefix
 
+    @property
+    def is_enabled(self) -> bool:
+        return self._write is not None
+
     def enter(self, stage: str) -> Checkpoint:
         return Checkpoint(self._arrays, self._write, f"{self._prefix}{stage}/")
 

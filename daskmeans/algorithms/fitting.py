@@ -6,17 +6,28 @@ from typing import NamedTuple
 import numpy as np
 
 from daskmeans.algorithms.auto.driver import run_auto
+from daskmeans.algorithms.auto.schedule import plan_schedule
 from daskmeans.algorithms.balancing.driver import BoundedRun
 from daskmeans.algorithms.balancing.sizes import SizeBounds
 from daskmeans.algorithms.checkpoint import Checkpoint
 from daskmeans.algorithms.hartigan import run_hartigan
 from daskmeans.algorithms.lloyd import Clustering, Observer, run_lloyd
 from daskmeans.algorithms.moments import compute_scale
+from daskmeans.algorithms.sampling import estimate_sample_bytes
 from daskmeans.algorithms.seeding import choose_initial_centers
 from daskmeans.algorithms.seeds import derive_seed
 from daskmeans.assignment.candidates import BalancedCenters
 from daskmeans.assignment.centers import Centers
 from daskmeans.points.base import Points
+from daskmeans.points.blocks import BlockPlan
+
+# Copies of the centers in the client. Lloyd holds the centers, the totals, the means and their predecessors. The search
+# adds those of its best clustering, of a trial, and of the halves of each cluster.
+_LLOYD_CENTER_COPIES, _SEARCH_CENTER_COPIES = 6, 18
+_SEEDING_ROWS_PER_CENTER = {"k-means||": 11, "k-means++": 256}  # the candidates that they gather
+_SEARCH_COSTS_PER_CENTER = 3  # Greedy seeding holds each row's cost to this many trials per center,
+_MAX_SEARCH_BYTES = 64 * 2**20  # up to a bound, which includes the search's other buffers.
+_ROUNDING_MARGIN = 1e-11  # keeps the rounding of sums, which depends on the chunking, from choosing among equal runs
 
 
 class Settings(NamedTuple):
@@ -29,6 +40,45 @@ class Settings(NamedTuple):
     max_iter: int
     tol: float
     size_bounds: SizeBounds | None = None
+
+
+class FitPlan(NamedTuple):
+    """What a fit will need, from metadata alone.
+
+    Attributes
+    ----------
+    pass_count, max_pass_count
+        The passes if each run's first check accepts its centers: for blocks that are alike, and for sorted or grouped
+        rows. They are None where the number depends on the convergence.
+    client_bytes
+        The memory for the sample, the search and the centers in the calling process.
+    """
+
+    pass_count: float | None
+    max_pass_count: float | None
+    client_bytes: float
+
+
+def plan_fit(plan: BlockPlan, settings: Settings) -> FitPlan:
+    shape, n_clusters, is_seeded = plan.shape, settings.n_clusters, isinstance(settings.init, str)
+    center_bytes = 8 * n_clusters * shape.feature_count
+    gathered_bytes = 0 if plan.is_in_memory else shape.row_count * shape.row_bytes
+    if settings.algorithm != "auto":
+        row_count = _SEEDING_ROWS_PER_CENTER.get(str(settings.init), 1) * n_clusters if is_seeded else 0
+        client_bytes = _LLOYD_CENTER_COPIES * center_bytes + estimate_sample_bytes(shape, n_clusters, row_count)
+        return FitPlan(None, None, client_bytes + gathered_bytes * (settings.algorithm == "hartigan"))
+    schedule = plan_schedule(plan, n_clusters, settings.tol)
+    row_count = schedule.budget.sample_rows
+    if n_clusters == 1 or not (is_seeded or row_count < shape.row_count):
+        known_count = 2 if n_clusters == 1 else None
+        return FitPlan(known_count, known_count, _LLOYD_CENTER_COPIES * center_bytes)
+    if row_count < shape.row_count:
+        row_bytes = estimate_sample_bytes(shape, n_clusters, row_count)
+    else:
+        row_bytes = gathered_bytes + estimate_sample_bytes(shape, n_clusters, row_count) / 2
+    search_bytes = min(_MAX_SEARCH_BYTES, 8 * _SEARCH_COSTS_PER_CENTER * n_clusters * row_count)
+    pass_count, max_pass_count = (settings.n_init * count for count in schedule.predict_passes(plan))
+    return FitPlan(pass_count, max_pass_count, row_bytes + search_bytes + _SEARCH_CENTER_COPIES * center_bytes)
 
 
 def standardize_points(points: Points, checkpoint: Checkpoint) -> None:
@@ -57,7 +107,7 @@ def _run_once(
         centers = choose_initial_centers(points, init, n_clusters, seed, checkpoint.enter("seeding"))
         checkpoint.save(centers=centers.values)
     if algorithm == "hartigan":
-        return run_hartigan(points, centers, max_iter, observe)
+        return run_hartigan(points, centers, max_iter, observe, checkpoint.enter("hartigan"))
     return run_lloyd(points, centers, max_iter, tol, checkpoint.enter("lloyd"), observe)
 
 
@@ -71,8 +121,7 @@ def run_restarts(
         best = best._replace(centers=BalancedCenters.unpack(state, best.centers))
     for run in range(first_run, settings.n_init):
         clustering = _run_once(points, settings, derive_seed(seed, "run", run), checkpoint.enter("run"), observe)
-        # The margin keeps the rounding of sums, which depends on the chunking, from choosing among equal runs.
-        if best is None or clustering.inertia < best.inertia * (1 - 1e-11):
+        if best is None or clustering.inertia < best.inertia * (1 - _ROUNDING_MARGIN):
             best, best_labels = clustering, points.latest_labels
         if run + 1 < settings.n_init:
             rules = best.centers.pack() if isinstance(best.centers, BalancedCenters) else {}

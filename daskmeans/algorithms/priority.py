@@ -19,7 +19,7 @@ from daskmeans.points.base import NO_ROWS_MESSAGE, Points, Reduction
 from daskmeans.points.segment import Segment
 from daskmeans.rows import RowSet, drain_row_sets
 
-# Of a merged sample's rows to the limit per score. Two scores can keep twice the limit; the rest spaces out the shrinks.
+# Of a merged sample's rows to the limit per score. Two scores can keep twice the limit, and shrinking should be rare.
 _MAX_MERGED_RATIO = 2.5
 
 

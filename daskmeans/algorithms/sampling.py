@@ -41,6 +41,12 @@ def count_affordable_rows(shape: RowShape, n_clusters: int) -> int:
     return max(int(_MAX_SAMPLE_BYTES / row_bytes), _MIN_AFFORDABLE_ROWS_PER_CENTER * n_clusters)
 
 
+def estimate_sample_bytes(shape: RowShape, n_clusters: int, row_count: int) -> float:
+    """Return the memory for a sample of `row_count` rows. Its subsets, or its bounds, take as much as its rows."""
+    row_count = min(row_count, shape.row_count, count_affordable_rows(shape, n_clusters))
+    return 2 * row_count * (shape.row_bytes + _SAMPLE_ROW_OVERHEAD)
+
+
 def is_sampled_by_blocks(plan: BlockPlan) -> bool:
     """Return whether a uniform sample comes from a few blocks, because one from all rows would cost a read."""
     return not plan.is_in_memory and plan.shape.row_count * plan.shape.row_bytes > _MIN_BLOCK_SAMPLING_BYTES
@@ -164,7 +170,9 @@ def draw_sample(
         pilot = read_pilot_rows(points, derive_seed(seed, "pilot"))
     if centers is None:
         centers = choose_pilot_centers(pilot, points.metric, seed, n_clusters)
-    request = plan_request(points, pilot, centers, min(row_count, count_affordable_rows(points.shape, n_clusters)), seed)
+    request = plan_request(
+        points, pilot, centers, min(row_count, count_affordable_rows(points.shape, n_clusters)), seed
+    )
     return complete_sample(points, centers, request, draw_priority_sample(points, centers, request))
 
 

@@ -48,13 +48,7 @@ def describe_shape(source: Source) -> RowShape:
 def choose_memo_bytes(shape: RowShape) -> float:
     """Return the bytes of distance bounds that a cached row may have: a quarter of its size, more for small data."""
     minimum, maximum = _MEMO_BYTE_RANGE
-    return min(max(_MEMO_FRACTION * shape.row_bytes, _FREE_MEMO_BYTES / shape.row_count, minimum), maximum)
-
-
-def format_bytes(byte_count: float) -> str:
-    import dask.utils
-
-    return dask.utils.format_bytes(int(byte_count))
+    return min(max(_MEMO_FRACTION * shape.row_bytes, _FREE_MEMO_BYTES / max(shape.row_count, 1), minimum), maximum)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ if the sample is small, and a pass over all rows that accepts or rejects the cen
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from daskmeans.algorithms.auto.training import TrainingSet, hold_sample, open_tr
 from daskmeans.algorithms.auto.verification import (
     ClusterEstimates,
     has_missed_costly_rows,
+    has_moved_far,
     is_underestimated,
     rank_if_representative,
 )
@@ -115,7 +116,11 @@ class _Run:
         seed = derive_seed(self.seed, progress.attempt)
         if progress.attempt == _UNIFORM_ATTEMPT:
             return self._train_on_uniform_sample(seed)
-        stage, budget, (sample, self.sample) = self.checkpoint.enter("sample"), self.schedule.budget, (self.sample, None)
+        stage, budget, (sample, self.sample) = (
+            self.checkpoint.enter("sample"),
+            self.schedule.budget,
+            (self.sample, None),
+        )
         if sample is None:
             arguments = self.n_clusters, budget.sample_rows, seed, progress.centers, stage, self.pilot
             training = open_training_set(self.points, *arguments)
@@ -148,7 +153,9 @@ class _Run:
         self.pilot = None  # A resumed run would not have it.
         return progress._replace(cost_limits=estimates.compute_cost_limits(is_final), request=request)
 
-    def _search(self, attempt: int, training: TrainingSet, start: str | Centers, budget: Budget, seed: int) -> _Progress:
+    def _search(
+        self, attempt: int, training: TrainingSet, start: str | Centers, budget: Budget, seed: int
+    ) -> _Progress:
         round_passes = self.schedule.count_round_passes(self.points.row_count, attempt == _UNIFORM_ATTEMPT)
         round_passes, estimates = min(round_passes, self.max_iter), tuple[float, ...]()
         if isinstance(self.init, str):  # Moving given centers between clusters would lose their order.
@@ -175,7 +182,9 @@ class _Run:
             statistics, sample = points.scan(centers, "lloyd", partial(sample_segment, request=request))
         sample_rows = self.schedule.budget.sample_rows
         if progress.cost_limits is not None:
-            is_rejected = has_missed_costly_rows(statistics, progress.cost_limits)
+            is_rejected = has_missed_costly_rows(statistics, progress.cost_limits) or (
+                not progress.round_passes and has_moved_far(build_clustering(centers, statistics))
+            )
         else:
             can_retry = progress.attempt + 1 < _MAX_PRIORITY_ATTEMPTS and sample_rows < points.row_count
             sample_rows = min(sample_rows, count_affordable_rows(points.shape, self.n_clusters))

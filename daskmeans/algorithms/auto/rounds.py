@@ -93,7 +93,9 @@ def run_rounds(
             statistics = assign_part(index % part_count)
             progress = (1 - math.cos(math.pi * index / round_count)) / 2
             memory = annealing.first_memory + (annealing.last_memory - annealing.first_memory) * progress
-            weights = memory * weights if weights.any() else weights + annealing.prior_rounds * statistics.weights.mean()
+            weights = (
+                memory * weights if weights.any() else weights + annealing.prior_rounds * statistics.weights.mean()
+            )
             floors = _MIN_MEMORY_ROWS * statistics.weights / np.maximum(statistics.sizes, 1)
             moved, weights = update_online(centers, np.maximum(weights, floors), statistics)
             if index >= first_averaged:

@@ -3,7 +3,12 @@
 from typing import NamedTuple
 
 from daskmeans.algorithms.auto.budget import MAX_GATHERED_BYTES, Budget, estimate_pass_seconds, plan_budget
-from daskmeans.algorithms.sampling import count_affordable_rows, count_sampled_blocks, count_uniform_rows, is_sampled_by_blocks
+from daskmeans.algorithms.sampling import (
+    count_affordable_rows,
+    count_sampled_blocks,
+    count_uniform_rows,
+    is_sampled_by_blocks,
+)
 from daskmeans.points.blocks import BlockPlan
 
 DEFAULT_TOLERANCE = 1e-4

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from daskmeans.algorithms.auto.training import TrainingSet, hold_sample
+from daskmeans.algorithms.lloyd import Clustering
 from daskmeans.algorithms.priority import rank_rows
 from daskmeans.algorithms.sampling import compute_coverage, is_sampled_by_blocks
 from daskmeans.assignment.centers import Centers
@@ -25,6 +26,7 @@ _MAX_STANDARD_ERRORS = 4  # Chance exceeds this in one of 30,000 clusters.
 _TRAINING_BIAS_ROWS = 4  # A center that is fitted to m rows understates their cost by up to this many of m.
 _MOVED_COST_RATIO = 1.5  # Rounds move the centers, which changes a cluster's mean cost by less than this.
 _MAX_ESTIMATE_ERROR = 0.03  # of the inertia, as a priority sample estimates it; its noise stays below this
+_MAX_FIRST_GAIN = 2e-3  # of the inertia: eight times the expected gain after a sufficient sample
 _MAX_MISSED_COST = 5e-4  # of the inertia: half of the aim for the result
 
 
@@ -93,6 +95,11 @@ def is_underestimated(statistics: Statistics, estimate: float, sample_rows: int)
     """Return whether the inertia of all rows shows that a priority sample missed costly rows, beyond its own bias."""
     training_bias = _TRAINING_BIAS_ROWS * len(statistics.totals) / sample_rows
     return statistics.inertia > (1 + _MAX_ESTIMATE_ERROR + training_bias) * estimate
+
+
+def has_moved_far(clustering: Clustering) -> bool:
+    """Return whether the update on all rows gains far more than the noise of a sufficient sample explains."""
+    return clustering.gain > _MAX_FIRST_GAIN * clustering.inertia
 
 
 def has_missed_costly_rows(statistics: Statistics, cost_limits: np.ndarray) -> bool:
