@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,13 @@ from daskmeans.io.tables.schema import (
     OPAQUE,
     PROFILE_VALUE_COUNT,
     TEXT,
+    WHOLE_NUMBER,
     Column,
     Schema,
     check_distinct_names,
     check_vector_lengths,
     describe_strings,
+    mark_row_index,
     merge_schemas,
 )
 from daskmeans.io.tables.table import Table
@@ -98,17 +101,13 @@ def describe_table(table: Any, source_name: str) -> Schema:
 
 def mark_index_columns(schema: Schema, arrow_schema: Any) -> Schema:
     """Return `schema` with the columns in which pandas saved its index marked as skipped."""
-    index_names = (arrow_schema.pandas_metadata or {}).get("index_columns", ())
-    return {
-        name: column._replace(skip_reason="row index") if name in index_names else column
-        for name, column in schema.items()
-    }
+    return mark_row_index(schema, (arrow_schema.pandas_metadata or {}).get("index_columns", ()))
 
 
 def describe_array(values: Any) -> Column:
     """Describe an Arrow array, which may be chunked, from its values."""
     if describe_type(values.type) == TEXT and not pa.types.is_dictionary(values.type):
-        return describe_strings(sample_values(values), values.to_pylist)
+        return describe_strings(sample_values(values), partial(_list_non_numbers, values))
     if isinstance(values, pa.ChunkedArray):
         chunks = [chunk for chunk in values.chunks if len(chunk)] or [pa.array([], values.type)]
         names = [f"chunk {index}" for index in range(len(chunks))]
@@ -126,6 +125,13 @@ def describe_array(values: Any) -> Column:
         stored_count = None if values.null_count else len(values.field("values").flatten())
         return column._replace(is_nullable=values.null_count > 0, vector_length=length, sparse_value_count=stored_count)
     return column._replace(is_nullable=values.null_count + values.flatten().null_count > 0, vector_length=length)
+
+
+def _list_non_numbers(values: Any) -> Iterator[tuple[int, object]]:
+    import pyarrow.compute as compute  # Workers that only read numbers need not import it.
+
+    is_number = compute.match_substring_regex(values.cast(pa.large_string()), WHOLE_NUMBER).fill_null(True)
+    return ((row, values[row].as_py()) for row in np.flatnonzero(~np.asarray(is_number)).tolist())
 
 
 def sample_values(values: Any) -> list[Any]:

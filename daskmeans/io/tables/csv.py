@@ -155,7 +155,10 @@ class _ColumnProfile:
         if self.non_number is None and self.number_count:
             # Exchanging the separators makes a point invalid in a file with decimal commas.
             exchange = str.maketrans(f"{self.decimal_separator}.", f".{self.decimal_separator}")
-            row, _ = find_non_number(str(value.as_py() or "").translate(exchange) for value in values) or (0, "")
+            row, _ = find_non_number(enumerate(str(value.as_py() or "").translate(exchange) for value in values)) or (
+                0,
+                "",
+            )
             self.non_number = (first_row + row, str(values[row]))
 
     def describe_column(self) -> Column:

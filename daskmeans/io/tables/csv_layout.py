@@ -17,7 +17,7 @@ from daskmeans.io.extras import import_extra
 from daskmeans.io.tables.schema import NULL_SPELLINGS, NUMBER, check_distinct_names
 
 # The sample ends after this many lines or, once it has the minimum number of lines, characters.
-_SAMPLE_LINE_RANGE, _SAMPLE_CHARACTERS = (30, 300), 2**16
+_SAMPLE_LINE_RANGE, _SAMPLE_CHARACTERS = (30, 300), 2**14
 _BYTE_ORDER_MARK = "\xef\xbb\xbf"
 
 _COMMA_NUMBER = re.compile(r" *[-+]?\d+,\d+([eE][-+]?\d+)? *")
@@ -180,10 +180,10 @@ def _is_title(row: list[str], width: int) -> bool:
 
 def _is_header(row: list[str], below: list[list[str]]) -> bool:
     """Whether `row` names the columns of the rows `below`. Raises ``ValueError`` if it can be either names or data."""
-    numbers = [_get_numbers(values) for values in zip(*below, strict=True)]
-    indices = [index for index, values in enumerate(numbers) if values]
     if not any(NUMBER.fullmatch(field) for field in row):
         return True
+    numbers = [_get_numbers(values) for values in zip(*below, strict=True)]
+    indices = [index for index, values in enumerate(numbers) if values]
     if any(row[index] not in NULL_SPELLINGS and not NUMBER.fullmatch(row[index]) for index in indices):
         return True
     fields, positions = [field for field in row if field], [str(index) for index in range(len(row))]

@@ -13,8 +13,8 @@ from dask.utils import get_default_shuffle_method
 
 from daskmeans.io.arrays.chunking import intersect_chunks
 from daskmeans.io.tables.arrow import describe_type, pa, unify_schemas
-from daskmeans.io.tables.frames import FrameTable, name_columns, open_frame_table
-from daskmeans.io.tables.schema import OPAQUE, Column, Schema, merge_schemas
+from daskmeans.io.tables.frames import FrameTable, append_index, name_columns, open_frame_table
+from daskmeans.io.tables.schema import OPAQUE, Column, Schema, mark_row_index, merge_schemas
 from daskmeans.io.tables.table import Table, concatenate_blocks
 
 _NAME = "Dask DataFrame"
@@ -116,6 +116,7 @@ class _RowMapper:
 def open_dask_table(frame: Any, names: Sequence[Any] | None = None) -> DaskTable:
     """Count and describe the rows of each partition, which costs a pass over the columns `names` or all columns."""
     frame, has_names = name_columns(frame, _NAME)
+    frame, index_names = append_index(frame)
     is_subset = names is not None and set(names) <= set(frame.columns)
     described = frame[list(dict.fromkeys(names or ()))] if is_subset else frame
     results = dask.compute(*map(dask.delayed(_describe_partition), list_partitions(described)))
@@ -127,10 +128,11 @@ def open_dask_table(frame: Any, names: Sequence[Any] | None = None) -> DaskTable
             if _has_hidden_nulls(dtype, schema[name]):
                 schema[name] = schema[name]._replace(is_nullable=True)
     found = merge_schemas(list(schemas.values()), list(schemas))
+    unread = {name: UNREAD._replace(is_text=isinstance(dtype, pd.StringDtype)) for name, dtype in frame.dtypes.items()}
     return DaskTable(
         name=_NAME,
         format=_NAME,
-        schema={name: found.get(name, UNREAD) for name in frame.columns},
+        schema=mark_row_index(unread | found, index_names),
         row_count=sum(lengths),
         row_chunks=lengths,
         has_names=has_names,
@@ -169,7 +171,7 @@ def _wrap_partition(partition: Any) -> FrameTable:
 
 
 def _describe_partition(partition: Any) -> tuple[int, _Literal]:
-    return len(partition), _Literal(open_frame_table(partition, _NAME).schema)
+    return len(partition), _Literal(open_frame_table(partition.reset_index(drop=True), _NAME).schema)
 
 
 def _read_columns(partition: Any, rows: slice, schema: _Literal) -> list[Any]:

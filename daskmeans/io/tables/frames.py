@@ -3,9 +3,10 @@
 NaN in a NumPy dtype is an ordinary NaN; a missing value of any other dtype is a null.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -17,6 +18,7 @@ from daskmeans.io.tables.schema import (
     OPAQUE,
     PROFILE_VALUE_COUNT,
     TEXT,
+    WHOLE_NUMBER,
     Column,
     Schema,
     check_distinct_names,
@@ -24,6 +26,7 @@ from daskmeans.io.tables.schema import (
     describe_non_number,
     describe_strings,
     find_non_number,
+    mark_row_index,
     measure_number_share,
 )
 from daskmeans.io.tables.table import Table
@@ -81,9 +84,10 @@ def convert_to_frame(data: Any) -> tuple[Any, bool, bool]:
 
 def open_frame_table(native: Any, name: str) -> Table:
     """Open a data frame of any library that narwhals supports. A lazy frame is collected."""
-    has_names = True
+    has_names, index_names = True, []
     if nw.dependencies.is_pandas_dataframe(native):
         native, has_names = name_columns(native.infer_objects(), name)
+        native, index_names = append_index(native)
     elif isinstance(frame := nw.from_native(native), nw.LazyFrame):
         native = frame.collect().to_native()
     if nw.dependencies.is_pyarrow_table(native):
@@ -93,7 +97,7 @@ def open_frame_table(native: Any, name: str) -> Table:
     return FrameTable(
         name=name,
         format="memory",
-        schema=_describe_frame(native),
+        schema=mark_row_index(_describe_frame(native), index_names),
         row_count=len(native),
         row_chunks=1,
         is_in_memory=True,
@@ -111,6 +115,16 @@ def name_columns(frame: Any, source_name: str) -> tuple[Any, bool]:
         frame = frame.copy(deep=False)
         frame.columns = names
     return frame, labels != list(range(len(labels)))
+
+
+def append_index(frame: Any) -> tuple[Any, list[str]]:
+    """Return a pandas or Dask frame with its named index as a last column, and the names of the added columns."""
+    name = frame.index.name
+    return (
+        (frame.assign(**{name: frame.index}), [name])
+        if isinstance(name, str) and name not in frame.columns
+        else (frame, [])
+    )
 
 
 def _describe_frame(native: Any) -> Schema:
@@ -166,13 +180,20 @@ def _describe_objects(series: Any, has_nulls: bool) -> Column:
     if all(isinstance(value, _VECTOR_TYPES) for value in sample):
         return _describe_vectors(present.to_list(), has_nulls)
     if all(isinstance(value, str) for value in sample):
-        return describe_strings(sample, lambda: series.fill_null("").to_list())
+        return describe_strings(sample, partial(_list_non_numbers, series))
     if measure_number_share(sample) < 0.5 and not all(isinstance(value, _NUMBER_TYPES) for value in sample):
         return OPAQUE
     for row, (value, is_null) in enumerate(zip(series.to_list(), series.is_null().to_list(), strict=True)):
         if not is_null and not isinstance(value, _NUMBER_TYPES):
-            return describe_non_number(*find_non_number(series.to_list()) or (row, str(value)))
+            return describe_non_number(*find_non_number(enumerate(series.to_list())) or (row, str(value)))
     return Column(np.dtype(np.float64), has_nulls)
+
+
+def _list_non_numbers(series: Any) -> Iterable[tuple[int, object]]:
+    if series.dtype != nw.String:
+        return enumerate(series.to_list())
+    rows = np.flatnonzero(~series.fill_null("0").str.contains(WHOLE_NUMBER).to_numpy().astype(bool))
+    return zip(rows.tolist(), series[rows].to_list(), strict=True) if len(rows) else ()
 
 
 def _describe_dictionaries(sample: list[Any], has_nulls: bool) -> Column:

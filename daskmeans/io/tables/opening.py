@@ -80,7 +80,7 @@ def open_frame(data: Any, columns: Columns, exclude: Collection[str], feature_na
     table.has_names &= is_named
     if not is_column:
         return _select_features(table, columns, exclude, feature_names)
-    ((name, column),) = table.schema.items()
+    name, column = next(iter(table.schema.items()))
     if column.vector_length is not None:
         return _select_features(table, [name], (), feature_names)
     opened = open_table_column(table, name, is_verbatim=True)
@@ -110,7 +110,11 @@ def open_table_column(table: Any, name: str, is_verbatim: bool = False) -> Opene
     if table.is_graph:
         from daskmeans.io.tables.dask_frames import UNREAD, open_dask_table
 
-        table = open_dask_table(table.frame, [name]) if table.schema[name] == UNREAD else table
+        table = (
+            open_dask_table(table.frame, [name])
+            if table.schema[name].dtype == UNREAD.dtype and not table.schema[name].is_text
+            else table
+        )
     column = table.schema[name]
     if column.error and not is_verbatim:
         raise ValueError(f"Column {name!r} of {table.name} {column.error}.")

@@ -129,7 +129,9 @@ def _may_hold_numbers(groups: list[Any], leaf: int) -> bool:
         bound for item in statistics if item is not None and item.has_min_max for bound in (item.min_raw, item.max_raw)
     ]
     texts = [bound.decode(errors="replace") for bound in bounds]
-    return (measure_number_share(texts) > 0 and find_non_number(texts) is not None) or describe_text(texts) != TEXT
+    return (measure_number_share(texts) > 0 and find_non_number(enumerate(texts)) is not None) or describe_text(
+        texts
+    ) != TEXT
 
 
 def _describe_strings(file: Any, name: str) -> Column:
@@ -138,7 +140,7 @@ def _describe_strings(file: Any, name: str) -> Column:
             yield from batch[name].to_pylist()
 
     sample = [value for value in islice(iterate_values(), PROFILE_VALUE_COUNT) if value is not None]
-    return describe_strings(sample, iterate_values)
+    return describe_strings(sample, lambda: enumerate(iterate_values()))
 
 
 def _count_nulls(groups: list[Any], leaf: int) -> int | None:

@@ -14,7 +14,9 @@ NULL_SPELLINGS = frozenset(
 )
 """The text that denotes a missing number: the spellings of pandas, and that of database dumps."""
 
-NUMBER = re.compile(r" *[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[iI]nf(inity)?) *", re.ASCII)
+NUMBER = re.compile(r" *[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|[iI]nf(?:inity)?) *", re.ASCII)
+WHOLE_NUMBER = f"^{NUMBER.pattern}$"
+"""`NUMBER` for the regular expression engines of data frames, which search within a value."""
 
 # A number with separators, a currency sign, a percent sign or accounting parentheses, such as 1.234,5 or ($12).
 _FORMATTED_NUMBER = re.compile(
@@ -74,6 +76,13 @@ def check_distinct_names(source_name: str, names: Sequence[str]) -> None:
         raise ValueError(f"{source_name} has several columns named {format_names(repeated)}.")
 
 
+def mark_row_index(schema: Schema, names: Sequence[object]) -> Schema:
+    """Return `schema` with the columns `names` skipped, because they hold the row index."""
+    return {
+        name: column._replace(skip_reason="row index") if name in names else column for name, column in schema.items()
+    }
+
+
 def merge_schemas(schemas: Sequence[Schema], part_names: Sequence[str]) -> Schema:
     """Return the schema of the concatenation of tables that have rows. A column that one of them lacks is null."""
     if len(schemas) == 1:
@@ -119,9 +128,9 @@ def measure_number_share(values: Sequence[object]) -> float:
     return sum(bool(NUMBER.fullmatch(text) or _FORMATTED_NUMBER.fullmatch(text)) for text in texts) / max(len(texts), 1)
 
 
-def find_non_number(values: Iterable[object]) -> tuple[int, str] | None:
-    """Return the index and text of the first of `values` that is neither a plain number nor null."""
-    texts = enumerate(map(str, values))
+def find_non_number(values: Iterable[tuple[int, object]]) -> tuple[int, str] | None:
+    """Return the first of `values`, which are pairs of a row index and a value, that is neither a number nor null."""
+    texts = ((row, str(value)) for row, value in values)
     return next((item for item in texts if item[1] not in NULL_SPELLINGS and not NUMBER.fullmatch(item[1])), None)
 
 
@@ -134,9 +143,10 @@ def describe_non_number(row: int, value: str) -> Column:
     )
 
 
-def describe_strings(sample: Sequence[object], list_values: Callable[[], Iterable[object]]) -> Column:
-    """Describe a column of strings by `sample`, which has no nulls. `list_values` returns all its values.
+def describe_strings(sample: Sequence[object], list_values: Callable[[], Iterable[tuple[int, object]]]) -> Column:
+    """Describe a column of strings by `sample`, which has no nulls.
 
+    `list_values` returns row indices with their values, and may leave out the nulls and matches of `WHOLE_NUMBER`.
     Strings of digits alone are codes, but one other value among them suggests numbers that failed to convert.
     """
     if measure_number_share(sample) >= 0.5 and (non_number := find_non_number(list_values())):

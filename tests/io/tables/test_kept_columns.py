@@ -50,6 +50,15 @@ def test_text_of_every_kind_of_table(table, frame):
     assert rows.to_pydict() == frame.loc[[299, 3], ["city", "income"]].to_dict("list")
 
 
+@pytest.mark.parametrize("convert", [pd.DataFrame, lambda frame: dd.from_pandas(frame, 3)])
+def test_named_index_and_text_beside_the_features_of_a_model(frame, convert):
+    data = convert(frame.rename(columns={"customer_id": "customer"}).set_index("customer"))
+    assert open_source(data).skipped_columns["customer"] == "row index"
+    source = open_source(data, feature_names=["income"])
+    assert get_text_columns(source) == ["city"]
+    assert open_kept_columns(source, ["customer"]).take([7]).to_pydict() == {"customer": [1007]}
+
+
 def test_csv_identifiers_are_text(tmp_path):
     (tmp_path / "a.csv").write_text("id,x\n001,1.5\nNA,2\n,3\n")
     source = open_source(tmp_path / "a.csv")
