@@ -12,6 +12,8 @@ from daskmeans.assignment.centers import Centers
 from daskmeans.assignment.statistics import Statistics
 from daskmeans.points.local import MemoryPoints
 
+# The fraction of a center's weight that it keeps at each batch: at first a center follows about two batches, and at
+# the end it averages twenty.
 _FIRST_MEMORY, _LAST_MEMORY = 0.4, 0.95
 _MIN_MEMORY_ROWS = 8  # The center of a rare cluster would otherwise jump to a single row, and lose the others.
 
@@ -28,9 +30,9 @@ def update_online(centers: Centers, weights: np.ndarray, statistics: Statistics)
 
 def anneal_centers(points: MemoryPoints, centers: Centers, batch_rows: int, batch_count: int) -> Centers:
     """Run `batch_count` updates whose memory of earlier batches grows along a cosine."""
-    # An odd stride is unlikely to match a period in the order of the rows.
-    stride = points.row_count // batch_rows | 1
-    weights = np.zeros(len(centers))
+    stride, weights = max(points.row_count // batch_rows, 1), np.zeros(len(centers))
+    centers = centers.derive(centers.values)  # Bounds do not pay on batches.
+    centers.get_assigner(points.blocks[0].whole.rows).expect_rows(batch_rows * batch_count)
     for step in range(batch_count):
         statistics = points.select_batch(step % stride, stride, len(centers)).compute_statistics(centers)
         memory = _LAST_MEMORY + (_FIRST_MEMORY - _LAST_MEMORY) * (1 + math.cos(math.pi * step / batch_count)) / 2

@@ -104,23 +104,3 @@ def estimate_variances(points: Points) -> np.ndarray:
     """Return each feature's variance in a few thousand evenly spread rows."""
     pilot = MemoryPoints.from_rows(read_pilot_rows(points, 0).rows, None, points.metric, 1)
     return compute_moments(pilot).deviations ** 2
-
-
-def find_dominant_features(points: MemoryPoints, n_clusters: int) -> np.ndarray:
-    """Return the features on which a search is much cheaper and nearly as good, or none.
-
-    For dense rows these hold all but 0.1% of the variance, as a few columns of an unscaled table do. For sparse rows
-    they are the features of highest variance: the dense centers would otherwise cost more than the rows.
-    """
-    count, shape = 0, points.shape
-    if shape.is_sparse:
-        count = max(32 * n_clusters, 2048)
-        is_worthwhile = 3 * count <= points.feature_count
-    else:
-        is_worthwhile = 16 <= points.feature_count <= 256 and points.row_count >= 2048 and points.metric.is_euclidean
-    if not is_worthwhile:
-        return np.empty(0, np.int64)
-    variances = (compute_moments(points).deviations * (1 if points.metric.scale is None else points.metric.scale)) ** 2
-    order = np.argsort(-variances, kind="stable")
-    count = count or -(-int(np.searchsorted(variances[order].cumsum(), 0.999 * variances.sum()) + 1) // 4) * 4
-    return np.sort(order[: count if 3 * count <= points.feature_count and variances.any() else 0])

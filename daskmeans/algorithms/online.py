@@ -29,8 +29,8 @@ def choose_stream_centers(points: Points, settings: Settings, seed: int) -> Cent
         return run_restarts(points, settings, seed, NO_CHECKPOINT, None).centers
     row_count = max(_START_ROWS_PER_CENTER * settings.n_clusters, _MIN_START_ROWS)
     budget = plan_budget(points.shape, settings.n_clusters, settings.tol)
-    pass_count = min(budget.breathing_passes, _START_PASSES)
-    budget = budget._replace(search_rows=row_count, breathing_passes=pass_count, batch_count=0)
+    pass_count = min(budget.trial_passes, _START_PASSES)
+    budget = budget._replace(search_rows=row_count, trial_passes=pass_count, batch_count=0)
     training = open_training_set(points, settings.n_clusters, row_count, seed, None, NO_CHECKPOINT)
     return search_centers(training, settings.init, settings.n_clusters, budget, seed)[0]
 

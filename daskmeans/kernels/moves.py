@@ -8,7 +8,7 @@ from daskmeans.kernels import simd
 from daskmeans.kernels.compilation import kernel
 from daskmeans.kernels.costs import COST_COLUMN, SCALAR_COLUMN_COUNT, WEIGHT_COLUMN
 
-_MOMENTUM = 0.7
+_MOMENTUM = 0.7  # A steady drift is followed 1 / (1 - 0.7) times as fast; more overshoots.
 _MAX_MOMENTUM_RATIO = 3.0  # of the momentum's length to the update's, so that a settled center stops at once
 
 
@@ -60,17 +60,3 @@ def extrapolate_centers(centers: np.ndarray, updates: np.ndarray, steps: np.ndar
             result[cluster, feature] = updates[cluster, feature] + momentum * steps[cluster, feature]
             steps[cluster, feature] = result[cluster, feature] - centers[cluster, feature]
     return result
-
-
-@kernel
-def find_partners(
-    costs: np.ndarray, weights: np.ndarray, start: int, partners: np.ndarray, merge_costs: np.ndarray
-) -> None:
-    """Write the cheapest merge of the clusters from `start`, given their `costs` to all centers."""
-    for row in range(len(costs)):
-        cluster, partner, best = start + row, start + row, math.inf
-        for other in range(len(weights)):
-            cost = costs[row, other] * weights[other]
-            if cost < best * (weights[cluster] + weights[other]) and other != cluster and weights[other] > 0:
-                partner, best = other, cost / (weights[cluster] + weights[other])
-        partners[cluster], merge_costs[cluster] = partner, best * weights[cluster] if partner != cluster else math.inf

@@ -59,7 +59,7 @@ def test_growth_finds_many_clusters_in_many_dimensions(is_sorted):
     labels = ((centers**2).sum(axis=1) - 2 * X @ centers.T).argmin(axis=1)
     optimum = sum(((X[3:][labels[3:] == j] - X[3:][labels[3:] == j].mean(axis=0)) ** 2).sum() for j in range(600))
     X = X[labels.argsort()] if is_sorted else X
-    assert plan_budget(open_source(X), 604, 1e-4).breathing_passes == 0
+    assert plan_budget(open_source(X), 604, 1e-4).trial_passes == 0
     assert KMeans(604, random_state=0).fit(X).inertia_ <= 1.002 * optimum
 
 

@@ -14,11 +14,17 @@ X = np.abs(make_blobs(600, 3, 4)[0]) + 0.1
 WEIGHTS = np.random.default_rng(0).uniform(0, 3, len(X))
 
 
-def stream_batches(centers, batches, metric="euclidean", scale=1):
+def compute_scale(batches):
+    rows, weights = map(np.concatenate, zip(*batches, strict=True))
+    return np.sqrt(np.cov(rows.T, aweights=weights, ddof=0).diagonal())
+
+
+def stream_batches(centers, batches, metric="euclidean", standardize=False):
     """Assign each batch, then move its rows' centers one row at a time. Returns the centers, weights and sizes."""
     project = normalize if metric == "cosine" else np.array
     centers, totals, sizes = project(centers), np.zeros(len(centers)), np.zeros(len(centers), int)
-    for rows, weights in batches:
+    for index, (rows, weights) in enumerate(batches):
+        scale = compute_scale(batches[: index + 1]) if standardize else 1
         labels = compute_costs(rows / scale, centers / scale, metric).argmin(axis=1)
         for row, weight, label in zip(project(rows), weights, labels, strict=True):
             totals[label] += weight
@@ -46,8 +52,8 @@ def test_weighted_batches_of_each_kind(convert, parameters):
     model, batches = KMeans(4, init=X[:4], **parameters), list(zip(np.split(X, 3), np.split(WEIGHTS, 3), strict=True))
     for rows, weights in batches:
         model.partial_fit(convert(rows), sample_weight=weights)
-    scale = np.sqrt(np.cov(batches[0][0].T, aweights=batches[0][1], ddof=0).diagonal()) if model.standardize else 1
-    centers, totals, sizes = stream_batches(X[:4], batches, model.metric, scale)
+    scale = compute_scale(batches) if model.standardize else 1
+    centers, totals, sizes = stream_batches(X[:4], batches, model.metric, model.standardize)
     np.testing.assert_allclose(model.cluster_centers_, centers)
     np.testing.assert_allclose(model.cluster_weights_, totals)
     np.testing.assert_array_equal(model.cluster_sizes_, sizes)
@@ -87,7 +93,7 @@ def test_large_batches_are_no_worse_than_scikit_learn(parameters):
         (X, -WEIGHTS, "sample_weight must be finite"),
         (X * 1e150, 1e100, "overflows float64"),
         (X[:, :2], None, "X has 2 features, but KMeans is expecting 3"),
-        (pd.DataFrame(X, columns=["b", "a", "c"]), None, "same order"),
+        (pd.DataFrame(X, columns=["a", "b", "d"]), None, "lacks features"),
     ],
 )
 def test_a_failed_call_leaves_the_model_unchanged(rows, weights, message):
@@ -96,6 +102,16 @@ def test_a_failed_call_leaves_the_model_unchanged(rows, weights, message):
     with pytest.raises(ValueError, match=message):
         model.partial_fit(rows, sample_weight=weights)
     assert pickle.dumps(model) == expected
+
+
+@pytest.mark.parametrize("kind", [np.asarray, sp.csr_array])
+def test_scale_follows_features_that_are_constant_or_narrow_at_first(kind):
+    rows = np.random.default_rng(0).normal(size=(1000, 4)) * [1, 1000, 1000, 0] + [0, 0, 0, 0.3]
+    rows[:300, 1], rows[:300, 2] = 0.7, rows[:300, 2] / 1e6
+    model = KMeans(4, standardize=True, random_state=0)
+    for batch in np.split(rows, 10):
+        model.partial_fit(kind(batch))
+    np.testing.assert_allclose(model.scale_, [*rows.std(axis=0)[:3], 1])
 
 
 def test_omitted_rows_accumulate():

@@ -1,6 +1,7 @@
 """How much work each stage of ``algorithm="auto"`` does.
 
 Work is counted in seconds on a nominal two-core machine, computed from shapes. No clock affects a result.
+The coefficients in the ``estimate_`` functions are fitted to measured times; the named constants are choices.
 """
 
 import math
@@ -15,23 +16,50 @@ MAX_GATHERED_BYTES = 512 * 2**20
 # all rows gains as much. With 1.5 * k / tol rows, the first pass therefore meets the tolerance.
 _SAMPLE_FACTOR = 1.5
 _MIN_TOLERANCE = 1e-4
+# A sample repays its drawing if it is at most this fraction of the rows; one that meets `tol`, half of that.
+_MAX_SAMPLE_FRACTION = 1 / 4
 _MIN_SAMPLE_ROWS_PER_CENTER = 400  # Where a sample would have fewer, the search uses all rows.
+_CHEAP_PASS_SECONDS = 0.005  # Below this, only a sample that is large enough for the refinement saves time.
+_SMALL_PASS_SECONDS = 0.001  # Below this, the passes to a fixed point take a few milliseconds.
 REFINEMENT_ROWS_PER_CENTER = 2000  # enough to converge to within 0.05%
 _SEARCH_ROWS_PER_CENTER = 300  # enough to rank local minima that differ by about 0.1%
-_MIN_BREATHING_ROWS_PER_CENTER = 64
-_MIN_BREATHING_PASSES, _MAX_BREATHING_PASSES = 24, 160
-_MIN_SEARCH_ROWS = 4096
-_MIN_BUDGET_SECONDS = 0.008
+_MIN_SEARCH_ROWS = 4096  # A pass over fewer is mostly overhead.
+_FREE_SEARCH_FRACTION = 1 / 500  # Beside a pass over all rows, a search on this fraction costs nothing.
+_NOISY_FEATURE_COUNT, _FEATURES_PER_ROW_FACTOR = 768, 256  # see scale_rows
+
+# The search takes a base time, and a share of one pass over all rows. Plain implementations take far longer per sparse
+# pass, and sparse rows make poor initial centers, so these get more.
+_DENSE_BASE_SECONDS, _DENSE_PASS_SHARE = 0.03, 0.2
+_SPARSE_BASE_SECONDS, _SPARSE_PASS_SHARE = 0.06, 6
+# A small input instead gets what remains of a plain implementation's time and an unnoticeable extra, after the passes
+# that the fit takes anyway: more on all rows than after a sample.
+_EXTRA_SECONDS, _FIXED_PASSES, _FIXED_SAMPLED_PASSES = 0.008, 12, 5
+# Without annealing, trials alone must find the small clusters, so they get these passes, within this share of a pass.
+_UNANNEALED_PASSES, _MAX_UNANNEALED_SHARE = 36, 2.5
+
+# Trials need this many rows per center and passes to be of use, and gain nothing more after the upper limit. They get
+# them if that takes at most this multiple of the search's time, or the given seconds. Otherwise the centers are grown.
+_MIN_TRIAL_ROWS_PER_CENTER, _MIN_TRIAL_PASSES, _MAX_TRIAL_PASSES = 64, 24, 160
+_MAX_TRIAL_OVERRUN, _AFFORDABLE_TRIAL_SECONDS = 1.8, 0.1
 
 _MIN_BATCH_ROWS_PER_CENTER, _MAX_BATCH_ROWS_PER_CENTER = 12, 32  # Larger batches have too little noise.
-_MIN_BATCH_SECONDS = 2.5e-3
-_MAX_BATCH_COUNT = 200
+_MIN_BATCH_SECONDS = 2.5e-3  # ten times the overhead of a batch
+_MIN_BATCHES_PER_EPOCH = 4  # With fewer, annealing is no more than Lloyd's algorithm.
+_ANNEALING_BASE_SECONDS, _ANNEALING_PASS_SHARE = 0.11, 0.75
+_MAX_BATCH_COUNT, _MAX_ANNEALING_EPOCHS = 200, 6  # More only fit the sample's noise.
+
+# Single-row moves matter where one row shifts its center noticeably. They are sequential, so must be cheap: a sweep
+# costs several passes, and all get a share of the search's time.
+_MAX_HARTIGAN_ROWS_PER_CENTER, _HARTIGAN_SWEEP_PASSES, _HARTIGAN_SHARE, _MAX_HARTIGAN_SWEEPS = 128, 5, 0.3, 8
+
+_PARALLEL_SPEEDUP, _THREAD_SECONDS = 1.8, 1.5e-4  # of two cores, and the cost of waking the second
+_SPLIT_STEP_COUNT = 3  # the passes of ``propose_splits`` in a trial
 
 
 class Budget(NamedTuple):
     sample_rows: int  # the row count of the source if no sample is drawn
     search_rows: int
-    breathing_passes: int  # 0 where passes are too costly for trial moves, and the centers are grown instead
+    trial_passes: int  # 0 where passes are too costly for trial moves, and the centers are grown instead
     batch_rows: int
     batch_count: int
     hartigan_sweeps: int
@@ -40,12 +68,16 @@ class Budget(NamedTuple):
 
 
 def scale_rows(rows_per_center: int, shape: RowShape) -> int:
-    """Return more rows beyond 768 features, where the noise of a mean hides the structure."""
-    return rows_per_center if shape.is_sparse else int(rows_per_center * max(shape.feature_count / 256 - 2, 1))
+    """Return more rows for very wide dense data, where the noise of a mean hides the structure."""
+    return (
+        rows_per_center
+        if shape.is_sparse
+        else int(rows_per_center * (1 + max(shape.feature_count - _NOISY_FEATURE_COUNT, 0) / _FEATURES_PER_ROW_FACTOR))
+    )
 
 
 def _share_between_cores(seconds: float) -> float:
-    return min(seconds, seconds / 1.8 + 1.5e-4)
+    return min(seconds, seconds / _PARALLEL_SPEEDUP + _THREAD_SECONDS)
 
 
 def estimate_pass_seconds(shape: RowShape, row_count: int, n_clusters: int) -> float:
@@ -55,7 +87,9 @@ def estimate_pass_seconds(shape: RowShape, row_count: int, n_clusters: int) -> f
 
 def estimate_move_passes(shape: RowShape, n_clusters: int) -> tuple[float, float]:
     """Return the work of proposing splits, and of proposing merges, in passes over `shape`."""
-    split_seconds = 3 * (estimate_pass_seconds(shape, shape.row_count, 2) + 1e-8 * n_clusters * shape.feature_count)
+    split_seconds = _SPLIT_STEP_COUNT * (
+        estimate_pass_seconds(shape, shape.row_count, 2) + 1e-8 * n_clusters * shape.feature_count
+    )
     merge_seconds = 2e-4 + _share_between_cores(n_clusters**2 * (3e-9 + 1.5e-10 * shape.feature_count))
     pass_seconds = estimate_pass_seconds(shape, shape.row_count, n_clusters)
     return split_seconds / pass_seconds, merge_seconds / pass_seconds
@@ -71,9 +105,13 @@ def _estimate_plain_seconds(shape: RowShape, n_clusters: int) -> float:
 def _choose_sample_rows(shape: RowShape, n_clusters: int, tol: float) -> int:
     """Return the rows of a sample that repays its pass, or else the row count."""
     row_count, sample_rows = shape.row_count, int(_SAMPLE_FACTOR * n_clusters / max(tol, _MIN_TOLERANCE))
-    refinement_rows = min(max(REFINEMENT_ROWS_PER_CENTER * n_clusters, 2 * _MIN_SEARCH_ROWS), row_count // 4)
-    sample_rows = max(sample_rows, refinement_rows) if sample_rows <= row_count / 8 else refinement_rows
-    is_cheap = estimate_pass_seconds(shape, row_count, n_clusters) < 0.005
+    refinement_rows = min(
+        max(REFINEMENT_ROWS_PER_CENTER * n_clusters, 2 * _MIN_SEARCH_ROWS), int(_MAX_SAMPLE_FRACTION * row_count)
+    )
+    sample_rows = (
+        max(sample_rows, refinement_rows) if sample_rows <= _MAX_SAMPLE_FRACTION / 2 * row_count else refinement_rows
+    )
+    is_cheap = estimate_pass_seconds(shape, row_count, n_clusters) < _CHEAP_PASS_SECONDS
     rows_per_center = REFINEMENT_ROWS_PER_CENTER if is_cheap else _MIN_SAMPLE_ROWS_PER_CENTER
     if sample_rows >= max(rows_per_center * n_clusters, (2 if is_cheap else 1) * _MIN_SEARCH_ROWS):
         return sample_rows
@@ -82,50 +120,70 @@ def _choose_sample_rows(shape: RowShape, n_clusters: int, tol: float) -> int:
     return min(_MIN_SAMPLE_ROWS_PER_CENTER * n_clusters, row_count // 2)
 
 
+def _plan_annealing(shape: RowShape, n_clusters: int, sample_rows: int) -> tuple[int, int]:
+    """Return the rows of a batch and the count of batches, which is 0 where small batches would be all overhead."""
+    min_rows = int(_MIN_BATCH_SECONDS / estimate_row_seconds(shape, n_clusters))
+    batch_rows = max(scale_rows(_MIN_BATCH_ROWS_PER_CENTER, shape) * n_clusters, min_rows)
+    if shape.is_sparse or batch_rows > min(
+        _MAX_BATCH_ROWS_PER_CENTER * n_clusters, sample_rows / _MIN_BATCHES_PER_EPOCH
+    ):
+        return batch_rows, 0
+    seconds = _ANNEALING_BASE_SECONDS + _ANNEALING_PASS_SHARE * estimate_pass_seconds(
+        shape, shape.row_count, n_clusters
+    )
+    affordable_count = seconds / estimate_pass_seconds(shape, batch_rows, n_clusters)
+    return batch_rows, int(min(affordable_count, _MAX_BATCH_COUNT, _MAX_ANNEALING_EPOCHS * sample_rows / batch_rows))
+
+
+def _plan_search_seconds(
+    shape: RowShape, n_clusters: int, search_rows: int, is_sampled: bool, is_annealed: bool
+) -> float:
+    pass_seconds = estimate_pass_seconds(shape, shape.row_count, n_clusters)
+    if shape.is_sparse:
+        seconds = _SPARSE_BASE_SECONDS + _SPARSE_PASS_SHARE * pass_seconds
+    else:
+        seconds = _DENSE_BASE_SECONDS + _DENSE_PASS_SHARE * pass_seconds
+    if not is_annealed:
+        trial_seconds = _UNANNEALED_PASSES * estimate_pass_seconds(shape, search_rows, n_clusters)
+        seconds = max(seconds, min(trial_seconds, _MAX_UNANNEALED_SHARE * pass_seconds))
+    fixed_seconds = (_FIXED_SAMPLED_PASSES if is_sampled else _FIXED_PASSES) * pass_seconds
+    return max(min(seconds, _EXTRA_SECONDS + _estimate_plain_seconds(shape, n_clusters) - fixed_seconds), 0)
+
+
+def _count_trial_passes(shape: RowShape, row_count: int, n_clusters: int, seconds: float) -> int:
+    return min(max(int(seconds / estimate_pass_seconds(shape, row_count, n_clusters)), 1), _MAX_TRIAL_PASSES)
+
+
 def plan_budget(shape: RowShape, n_clusters: int, tol: float, sample_rows: int | None = None) -> Budget:
+    """Plan the search on a sample of `sample_rows` rows, by default as many as `tol` needs."""
     row_count, row_seconds = shape.row_count, estimate_row_seconds(shape, n_clusters)
     sample_rows = sample_rows or _choose_sample_rows(shape, n_clusters, tol)
-    pass_seconds = estimate_pass_seconds(shape, row_count, n_clusters)
-    batch_rows = max(scale_rows(_MIN_BATCH_ROWS_PER_CENTER, shape) * n_clusters, int(_MIN_BATCH_SECONDS / row_seconds))
-    batch_count = 0
-    if batch_rows <= min(_MAX_BATCH_ROWS_PER_CENTER * n_clusters, sample_rows / 4) and not shape.is_sparse:
-        affordable_count = (0.11 + 0.75 * pass_seconds) / estimate_pass_seconds(shape, batch_rows, n_clusters)
-        batch_count = int(min(affordable_count, _MAX_BATCH_COUNT, 6 * sample_rows / batch_rows))
+    is_sampled = sample_rows < row_count
+    batch_rows, batch_count = _plan_annealing(shape, n_clusters, sample_rows)
 
-    # Small inputs get what remains of the time of a plain implementation; large ones get a share of one pass.
-    fixed_seconds = (12 if sample_rows == row_count else 5) * pass_seconds
-    remaining_seconds = _MIN_BUDGET_SECONDS + _estimate_plain_seconds(shape, n_clusters) - fixed_seconds
-    # Beside a pass over very many rows, a larger search costs nothing, and it misses fewer small clusters.
-    free_rows = min(row_count // 500, REFINEMENT_ROWS_PER_CENTER * n_clusters)
+    free_rows = min(int(_FREE_SEARCH_FRACTION * row_count), REFINEMENT_ROWS_PER_CENTER * n_clusters)
     search_rows = min(max(_SEARCH_ROWS_PER_CENTER * n_clusters, _MIN_SEARCH_ROWS, free_rows), sample_rows)
-    # Plain implementations take far longer per sparse pass, and sparse rows make poor initial centers.
-    share = 0.06 + (6 if shape.is_sparse else 0.5) * pass_seconds
-    if not batch_count:  # Without annealing, the trials alone must find the small clusters.
-        trial_seconds = 1.5 * _MIN_BREATHING_PASSES * estimate_pass_seconds(shape, search_rows, n_clusters)
-        share = max(share, min(trial_seconds, 2.5 * pass_seconds))
-    search_seconds = max(min(remaining_seconds, share), 0)
-
-    affordable_rows = int(max(1.8 * search_seconds, 0.1) / _MIN_BREATHING_PASSES / row_seconds)
-    has_trials = affordable_rows >= min(scale_rows(_MIN_BREATHING_ROWS_PER_CENTER, shape) * n_clusters, search_rows)
+    seconds = _plan_search_seconds(shape, n_clusters, search_rows, is_sampled, batch_count > 0)
+    affordable_rows = int(
+        max(_MAX_TRIAL_OVERRUN * seconds, _AFFORDABLE_TRIAL_SECONDS) / _MIN_TRIAL_PASSES / row_seconds
+    )
+    has_trials = affordable_rows >= min(scale_rows(_MIN_TRIAL_ROWS_PER_CENTER, shape) * n_clusters, search_rows)
     search_rows = min(search_rows, affordable_rows) if has_trials else search_rows
     search_rows = sample_rows if 2 * search_rows >= sample_rows else search_rows
-    # Annealing finds the small gains that later trials would.
-    pass_count = int(search_seconds / (2 if batch_count else 1) / estimate_pass_seconds(shape, search_rows, n_clusters))
-    breathing_passes = min(max(pass_count, 1), _MAX_BREATHING_PASSES) if has_trials else 0
+    # Annealing finds the small gains that the second half of the trials would.
+    trial_passes = _count_trial_passes(shape, search_rows, n_clusters, seconds / 2 if batch_count else seconds)
 
-    # Single-row moves matter where one row shifts its center noticeably. They are sequential, so must be cheap.
-    has_small_clusters = row_count == sample_rows and row_count <= 128 * n_clusters and not shape.is_sparse
-    hartigan_sweeps = min(int(0.3 * search_seconds / (5 * row_count * row_seconds)), 8) if has_small_clusters else 0
-    is_small = row_count == sample_rows and pass_seconds < 1e-3
+    hartigan_sweeps = 0
+    if not (is_sampled or shape.is_sparse) and row_count <= _MAX_HARTIGAN_ROWS_PER_CENTER * n_clusters:
+        sweep_seconds = _HARTIGAN_SWEEP_PASSES * row_count * row_seconds
+        hartigan_sweeps = min(int(_HARTIGAN_SHARE * seconds / sweep_seconds), _MAX_HARTIGAN_SWEEPS)
+    is_small = not is_sampled and estimate_pass_seconds(shape, row_count, n_clusters) < _SMALL_PASS_SECONDS
     return Budget(
-        sample_rows, search_rows, breathing_passes, batch_rows, batch_count, hartigan_sweeps, search_seconds, is_small
+        sample_rows, search_rows, trial_passes * has_trials, batch_rows, batch_count, hartigan_sweeps, seconds, is_small
     )
 
 
-def plan_narrow_budget(budget: Budget, shape: RowShape, narrow: RowShape, n_clusters: int) -> Budget:
-    """Return the budget for a search on `narrow`, which has the search rows of `shape` but fewer features."""
-    # Dense data of few effective dimensions converge slowly in any implementation, and have many close minima.
-    seconds = budget.seconds * (1 if shape.is_sparse else 2.5)
-    pass_count = int(seconds / estimate_pass_seconds(narrow, narrow.row_count, n_clusters))
-    pass_count = min(max(pass_count, 1), _MAX_BREATHING_PASSES)
-    return budget._replace(search_rows=narrow.row_count, breathing_passes=pass_count, batch_count=0)
+def plan_narrow_budget(budget: Budget, narrow: RowShape, n_clusters: int) -> Budget:
+    """Return the budget for a search on `narrow`, which has the search rows of `budget` but fewer features."""
+    pass_count = _count_trial_passes(narrow, narrow.row_count, n_clusters, budget.seconds)
+    return budget._replace(search_rows=narrow.row_count, trial_passes=pass_count, batch_count=0)

@@ -1,104 +1,144 @@
-"""The search for good centers on a training set: seeding, swaps, annealing and refinement."""
+"""The search for good centers on a training set: seeding, swaps, annealing, outliers and refinement."""
 
 import numpy as np
 
+from daskmeans.algorithms.auto.breathing import search_by_breathing
 from daskmeans.algorithms.auto.budget import (
     REFINEMENT_ROWS_PER_CENTER,
     Budget,
     estimate_pass_seconds,
     plan_narrow_budget,
 )
-from daskmeans.algorithms.auto.swaps import search_by_breathing, search_by_growth
+from daskmeans.algorithms.auto.growth import search_by_growth
+from daskmeans.algorithms.auto.outliers import move_centers_to_outliers
+from daskmeans.algorithms.auto.packed import is_packing_worthwhile, search_packed_rows
+from daskmeans.algorithms.auto.projection import may_project, project_rows
 from daskmeans.algorithms.auto.training import TrainingSet
 from daskmeans.algorithms.greedy import seed_greedily
 from daskmeans.algorithms.hartigan import run_transfers
 from daskmeans.algorithms.lloyd import Clustering, run_lloyd
 from daskmeans.algorithms.minibatch import anneal_centers
-from daskmeans.algorithms.moments import find_dominant_features
 from daskmeans.algorithms.seeding import choose_initial_centers
 from daskmeans.assignment.centers import Centers
+from daskmeans.assignment.metrics import Metric
 from daskmeans.points.local import MemoryPoints
+from daskmeans.rows import Rows
 
-_SEEDING_ROWS_PER_CENTER = 16
-_SEEDING_TRIAL_COUNT = 3  # The search repairs what more trials would avoid.
-_GROWTH_RATIO = 16  # of n_clusters to the seeded centers
+# The search repairs what more rows and more trials in the seeding would avoid.
+_SEEDING_ROWS_PER_CENTER, _MIN_SEEDING_ROWS, _SEEDING_TRIAL_COUNT = 16, 1024, 3
+# Growth starts from this fraction of the centers, or from a count that costs no more than loading a row.
+_GROWTH_START_FRACTION, _MIN_GROWTH_START_COUNT = 1 / 16, 32
 _MIN_GROWTH_ROWS_PER_CENTER = 4  # With fewer, too few clusters can be split in a round.
-_PROBE_ROWS_PER_CENTER, _ESTIMATE_ROWS_PER_CENTER = 8, 128
-_MAX_MINOR_COST = 0.2  # of the inertia; features that add more may change the best partition
+_MAX_PACKED_SAMPLE_FEATURES = 8  # In more, single-row moves fit a sample's noise, and breathing does as well.
+# Annealing can do harm where a few heavy rows dominate. A small probe checks it, with a margin for its own bias.
+_PROBE_ROWS_PER_CENTER, _MAX_PROBE_RATIO = 8, 1.05
+_ESTIMATE_ROWS_PER_CENTER = 128  # for an estimate of the inertia within about 1%
+_CHECK_SHARE = 0.15  # of the time, for a second projection; large and certain gains extend it
+_MAX_MINOR_COST = 0.2  # of the inertia; omitted features that add more may change the best partition
 _MAX_REFINEMENT_ITERATIONS = 100
-_FIXED_POINT_SECONDS, _SLOW_CONVERGENCE_SECONDS = 0.003, 0.3  # nominal
+# A small input goes on towards a fixed point for this nominal time, and for at least this many iterations.
+_FIXED_POINT_SECONDS, _MIN_FIXED_POINT_ITERATIONS = 0.003, 4
+# Convergence is slow if it takes more iterations than this with more center values than this. The remaining gains
+# are then many times the next one, so `tol` is lowered by the factor for the nominal time.
+_SLOW_ITERATIONS, _SLOW_CENTER_VALUES, _SLOW_TOLERANCE_FACTOR, _SLOW_CONVERGENCE_SECONDS = 8, 64, 0.1, 0.3
+# Converging on a sample beyond these fractions of `tol` and of its sampling error, k / rows, gains nothing.
+_TOLERANCE_FRACTION, _SAMPLING_ERROR_FRACTION, _MIN_SAMPLE_TOLERANCE = 0.2, 0.05, 1e-5
+
+type _Result = tuple[Centers, tuple[float, ...]]
+"""Centers, and the estimated inertias on the way to them."""
 
 
 def seed_centers(training: TrainingSet, init: str, n_clusters: int, budget: Budget, seed: int) -> Centers:
     if init.startswith("random"):
         return choose_initial_centers(training.get_points(budget.search_rows), init, n_clusters, seed)
     # The priority sample is the oversampling step of k-means||, so only the reduction by k-means++ remains.
-    row_count = budget.search_rows if init == "k-means++" else max(_SEEDING_ROWS_PER_CENTER * n_clusters, 1024)
+    row_count = (
+        budget.search_rows if init == "k-means++" else max(_SEEDING_ROWS_PER_CENTER * n_clusters, _MIN_SEEDING_ROWS)
+    )
     return seed_greedily(training.get_rows(row_count), training.points.metric, n_clusters, seed, _SEEDING_TRIAL_COUNT)
 
 
-def _search_features(
-    training: TrainingSet, features: np.ndarray, init: str, n_clusters: int, budget: Budget, seed: int
-) -> tuple[Centers, tuple[float, ...]]:
-    """Search on a few `features` alone, where passes are cheaper, and return the whole means of the clusters."""
-    (_, rows, weights), metric = training.get_rows(budget.search_rows), training.points.metric
-    narrow_rows = rows.take(features, axis=1) if isinstance(rows, np.ndarray) else rows[:, features]
-    narrow = MemoryPoints.from_rows(narrow_rows, weights, metric.select_features(features), n_clusters)
-    budget = plan_narrow_budget(budget, training.points.shape, narrow.shape, n_clusters)
-    centers, estimates = _search_all_features(
-        TrainingSet(narrow, None, n_clusters, seed), init, n_clusters, budget, seed
-    )
-    anchors = training.points.build_unit_centers(n_clusters)
-    whole = MemoryPoints.from_rows(rows, weights, metric, 1).blocks[0].whole
-    statistics = whole.accumulate(narrow.assign(centers)[0], anchors, with_totals=True).statistics
-    return anchors.move_to(statistics.compute_update(anchors).values), estimates
-
-
-def _search_all_features(
-    training: TrainingSet, start: str | Centers, n_clusters: int, budget: Budget, seed: int
-) -> tuple[Centers, tuple[float, ...]]:
+def _swap_centers(training: TrainingSet, start: str | Centers, n_clusters: int, budget: Budget, seed: int) -> _Result:
+    """Seed if `start` names a method, and run the swap search that suits the `budget`."""
     points = training.get_points(budget.search_rows)
     if isinstance(start, str):
-        is_seeded_whole = budget.breathing_passes or points.row_count < _MIN_GROWTH_ROWS_PER_CENTER * n_clusters
-        count = n_clusters if is_seeded_whole else max(n_clusters // _GROWTH_RATIO, min(n_clusters, 32))
-        start = seed_centers(training, start, count, budget, seed)
-    if budget.breathing_passes:
-        best = search_by_breathing(points, start, budget.breathing_passes, seed)
-        centers, estimates = best.get_updated_centers(), best.estimates
-    else:
-        centers, estimates = search_by_growth(points, start, n_clusters, seed)
-    if budget.batch_count:
-        centers = Centers(centers.values, centers.metric)  # Bounds do not pay on batches.
-        part = training.get_points(REFINEMENT_ROWS_PER_CENTER * n_clusters)
-        annealed = anneal_centers(part, centers, budget.batch_rows, budget.batch_count)
-        probe = training.get_points(_PROBE_ROWS_PER_CENTER * n_clusters)
-        # Batches can do harm where a few heavy rows dominate. The margin allows for the probe's bias.
-        if probe.compute_statistics(annealed).inertia < 1.05 * probe.compute_statistics(centers).inertia:
-            centers = annealed
-    return centers, estimates
+        is_seeded_whole = budget.trial_passes or points.row_count < _MIN_GROWTH_ROWS_PER_CENTER * n_clusters
+        start_count = max(int(_GROWTH_START_FRACTION * n_clusters), min(n_clusters, _MIN_GROWTH_START_COUNT))
+        start = seed_centers(training, start, n_clusters if is_seeded_whole else start_count, budget, seed)
+    if not budget.trial_passes:
+        return search_by_growth(points, start, n_clusters, seed)
+    seconds = budget.trial_passes * estimate_pass_seconds(points.shape, points.row_count, n_clusters)
+    has_all_rows = training.is_complete and points is training.points
+    if (
+        n_clusters > 1
+        and points.metric.is_euclidean
+        and not points.shape.is_sparse
+        and (has_all_rows or points.feature_count <= _MAX_PACKED_SAMPLE_FEATURES)
+        and is_packing_worthwhile(points.shape, n_clusters, seconds)
+        and (result := search_packed_rows(training.get_rows(budget.search_rows), start, seconds, seed))
+    ):
+        return result
+    return search_by_breathing(points, start, budget.trial_passes, seed)
 
 
-def search_centers(
-    training: TrainingSet, start: str | Centers, n_clusters: int, budget: Budget, seed: int
-) -> tuple[Centers, tuple[float, ...]]:
+def _compute_means(rows: Rows, weights: np.ndarray, labels: np.ndarray, metric: Metric, n_clusters: int) -> Centers:
+    points = MemoryPoints.from_rows(rows, weights, metric, 1)
+    anchors = points.build_unit_centers(n_clusters)
+    statistics = points.blocks[0].whole.accumulate(labels, anchors, with_totals=True).statistics
+    return anchors.move_to(statistics.compute_update(anchors).values)
+
+
+def _search_projections(training: TrainingSet, init: str, n_clusters: int, budget: Budget, seed: int) -> _Result | None:
+    """Search on projections of the rows, if there are any, and return the means of the clusters in all features."""
+    row_set, metric, labels = training.get_rows(budget.search_rows), training.points.metric, None
+    for narrow in project_rows(row_set, metric, n_clusters, seed):
+        start: str | Centers = init
+        if labels is not None:
+            start = _compute_means(narrow.blocks[0].whole.rows, row_set.weights, labels, narrow.metric, n_clusters)
+            budget = budget._replace(seconds=_CHECK_SHARE * budget.seconds)
+        narrow_budget, narrow_set = (
+            plan_narrow_budget(budget, narrow.shape, n_clusters),
+            TrainingSet(narrow, None, n_clusters, seed),
+        )
+        centers, estimates = _swap_centers(narrow_set, start, n_clusters, narrow_budget, seed)
+        labels = narrow.assign(centers)[0]
+    if labels is None:
+        return None
+    return _compute_means(row_set.rows, row_set.weights, labels, metric, n_clusters), estimates
+
+
+def _anneal_centers(training: TrainingSet, centers: Centers, budget: Budget) -> Centers:
+    """Return the annealed centers, unless they are clearly worse."""
+    points = training.get_points(REFINEMENT_ROWS_PER_CENTER * len(centers))
+    annealed = anneal_centers(points, centers, budget.batch_rows, budget.batch_count)
+    probe, centers = training.get_points(_PROBE_ROWS_PER_CENTER * len(centers)), centers.derive(centers.values)
+    is_better = (
+        probe.compute_statistics(annealed).inertia < _MAX_PROBE_RATIO * probe.compute_statistics(centers).inertia
+    )
+    return annealed if is_better else centers
+
+
+def search_centers(training: TrainingSet, start: str | Centers, n_clusters: int, budget: Budget, seed: int) -> _Result:
     """Return centers near a good minimum, from a seeding method or earlier centers, and the estimated inertias."""
     points, is_sparse = training.get_points(budget.search_rows), training.points.shape.is_sparse
     if (
         isinstance(start, str)
-        and (is_sparse or budget.breathing_passes)
-        and len(features := find_dominant_features(points, n_clusters))
+        and (is_sparse or budget.trial_passes)
+        and may_project(points.shape, points.metric, n_clusters)
+        and (result := _search_projections(training, start, n_clusters, budget, seed))
     ):
-        start, estimates = _search_features(training, features, start, n_clusters, budget, seed)
-        if is_sparse:  # The estimates leave out the cost of the rare features.
-            return start, ()
-        if points.compute_statistics(start).inertia <= (1 + _MAX_MINOR_COST) * estimates[-1]:
-            return start, estimates
-    return _search_all_features(training, start, n_clusters, budget, seed)
+        start, estimates = result
+        if is_sparse or points.compute_statistics(start).inertia <= (1 + _MAX_MINOR_COST) * estimates[-1]:
+            return move_centers_to_outliers(training.points, start, seed), estimates
+    centers, estimates = _swap_centers(training, start, n_clusters, budget, seed)
+    if budget.batch_count:
+        centers = _anneal_centers(training, centers, budget)
+    if budget.is_small and points is training.points and budget.trial_passes > 1:  # Many trials saw every row.
+        return centers, estimates
+    return move_centers_to_outliers(training.points, centers, seed), estimates
 
 
-def refine_centers(
-    training: TrainingSet, centers: Centers, budget: Budget, tol: float
-) -> tuple[Centers, tuple[float, ...]]:
+def refine_centers(training: TrainingSet, centers: Centers, budget: Budget, tol: float) -> _Result:
     """Converge on the training set, and return the centers for the first pass over all rows, and the inertias."""
     points = training.points
     estimates: tuple[float, ...] = ()
@@ -109,10 +149,16 @@ def refine_centers(
         def has_converged(clustering: Clustering) -> bool:
             """Exceed `tol` while passes are cheap: slow convergence hides gains of many times the next one."""
             seconds = len(clustering.history) * estimate_pass_seconds(points.shape, points.row_count, len(centers))
-            if budget.is_small and (seconds < _FIXED_POINT_SECONDS or len(clustering.history) < 4):
+            if budget.is_small and (
+                seconds < _FIXED_POINT_SECONDS or len(clustering.history) < _MIN_FIXED_POINT_ITERATIONS
+            ):
                 return False
-            is_slow = len(clustering.history) > 8 and centers.values.size > 64 and seconds < _SLOW_CONVERGENCE_SECONDS
-            return clustering.gain <= (tol / 10 if is_slow else tol) * clustering.inertia
+            is_slow = (
+                len(clustering.history) > _SLOW_ITERATIONS
+                and centers.values.size > _SLOW_CENTER_VALUES
+                and seconds < _SLOW_CONVERGENCE_SECONDS
+            )
+            return clustering.gain <= (_SLOW_TOLERANCE_FACTOR * tol if is_slow else tol) * clustering.inertia
 
         clustering = run_lloyd(points, centers, _MAX_REFINEMENT_ITERATIONS, 0, observe=has_converged, has_momentum=True)
         return clustering.centers, tuple(inertia for inertia, _ in clustering.history[:-1])
@@ -121,8 +167,9 @@ def refine_centers(
         part = training.get_points(_ESTIMATE_ROWS_PER_CENTER * len(centers))
         return centers, (part.compute_statistics(centers).inertia,)
     for part in dict.fromkeys([training.get_points(REFINEMENT_ROWS_PER_CENTER * len(centers)), points]):
-        # Converging beyond a fraction of the sampling error gains nothing.
-        tolerance = max(0.2 * tol, 0.05 * len(centers) / part.row_count, 1e-5)
+        tolerance = max(
+            _TOLERANCE_FRACTION * tol, _SAMPLING_ERROR_FRACTION * len(centers) / part.row_count, _MIN_SAMPLE_TOLERANCE
+        )
         clustering = run_lloyd(part, centers, _MAX_REFINEMENT_ITERATIONS, tolerance, has_momentum=True)
         centers, estimates = clustering.get_updated_centers(), (*estimates, clustering.updated_inertia)
     return centers, estimates

@@ -1,21 +1,25 @@
 """Two-way splits and pairwise merges of clusters, with their effect on the inertia."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from daskmeans.algorithms.seeds import derive_seed
 from daskmeans.assignment.centers import Centers
 from daskmeans.assignment.statistics import Statistics
-from daskmeans.kernels.moves import find_partners
+from daskmeans.kernels.partition import ROUNDING_MARGIN
 from daskmeans.kernels.random import draw_members, draw_uniforms
+from daskmeans.kernels.swaps import OUTLIER_COST_RATIO
 from daskmeans.points.base import Points, Reduction
 from daskmeans.points.local import MemoryPoints
 from daskmeans.points.pool import map_threads
+from daskmeans.points.row_maps import fill_costs
 from daskmeans.points.segment import Segment
 
-_OUTLIER_COST_RATIO = 20  # to the cluster's mean cost; 4.5 standard deviations in one dimension
-_MAX_MATRIX_BYTES = 4 * 2**20
+_MAX_ALL_PAIRS_CENTERS = 512  # Beyond this, the k * k costs between centers rival a pass over the search rows.
+_MERGE_NEIGHBOR_COUNT = 8  # Ward's cost grows with the distance, so a cheap merge is with one of the nearest centers.
 
 
 class Splits(NamedTuple):
@@ -58,10 +62,13 @@ def propose_splits(points: Points, centers: Centers, seed: int, step_count: int 
     """
     copies = Centers(np.repeat(centers.values, 2, axis=0), points.metric)
     halves, members = points.map_reduce(Reduction("split", _sum_halves, _Halves.merge, (centers, copies, seed)))
-    values = halves.compute_update(copies).values
+    values, half_gains, _ = halves.compute_update(copies)
     parents = Statistics(halves.totals[::2] + halves.totals[1::2], halves.is_sparse)
     update = parents.compute_update(centers)
-    if len(clusters := np.flatnonzero(members[:, 1] * parents.weights > _OUTLIER_COST_RATIO * parents.costs)):
+    has_outlier = members[:, 1] * parents.weights > OUTLIER_COST_RATIO * parents.costs
+    # The halves of a few distinct rows can have the same mean, from which 2-means would not move.
+    has_equal_halves = half_gains[::2] + half_gains[1::2] - update.gains < ROUNDING_MARGIN * parents.costs
+    if len(clusters := np.flatnonzero(has_outlier | (has_equal_halves & (members[:, 0] > 0)))):
         clusters = clusters[np.argsort(members[clusters, 2])]
         outliers = points.take(members[clusters, 2].astype(np.int64)).rows
         values[2 * clusters], values[2 * clusters + 1] = update.values[clusters], points.build_centers(outliers).values
@@ -78,7 +85,7 @@ def split_centers(centers: Centers, splits: Splits, clusters: np.ndarray) -> Cen
     """Replace each of `clusters` by its first child, and append the second children."""
     values = np.concatenate([centers.values, splits.children[clusters, 1]])
     values[clusters] = splits.children[clusters, 0]
-    return Centers(values, centers.metric)
+    return centers.derive(values)
 
 
 def merge_pair(values: np.ndarray, weights: np.ndarray, cluster: int, partner: int) -> None:
@@ -94,17 +101,52 @@ class Merges(NamedTuple):
     costs: np.ndarray
 
 
+def _find_neighbors(rows: MemoryPoints, centers: Centers) -> tuple[np.ndarray, np.ndarray]:
+    """Return, for each of `rows`, the indices of all `centers` or of the nearest few, and its costs to them."""
+    if len(centers) <= _MAX_ALL_PAIRS_CENTERS:
+        costs = rows.map_rows(fill_costs, centers, np.float64, len(centers))
+        return np.broadcast_to(np.arange(len(centers)), costs.shape), costs
+    labels = np.empty((rows.row_count, _MERGE_NEIGHBOR_COUNT + 1), np.int32)  # A center is its own nearest.
+    costs = np.empty(labels.shape)
+
+    def fill_segment(segment: Segment) -> None:
+        part = slice(segment.positions.start, segment.positions.stop)
+        centers.get_assigner(segment.rows).find_nearest(segment.rows, labels[part], costs[part])
+
+    list(map_threads(fill_segment, rows.list_segments()))
+    return labels, costs
+
+
 def propose_merges(centers: Centers, weights: np.ndarray) -> Merges:
-    weights, count = np.ascontiguousarray(weights), len(centers)
-    merges = Merges(np.empty(count, np.int64), np.empty(count))
-    rows = MemoryPoints.from_rows(centers.values, None, centers.metric, 4 * count)
-    step = max(_MAX_MATRIX_BYTES // (8 * count), 16)
+    """A cluster without weight is nobody's partner. One without a partner has an infinite cost."""
+    clusters, targets = np.arange(len(centers)), np.flatnonzero(weights > 0)
+    if not len(targets):
+        return Merges(clusters, np.full(len(centers), np.inf))
+    rows = MemoryPoints.from_rows(centers.values, None, centers.metric, len(centers))
+    labels, costs = _find_neighbors(rows, centers.derive(centers.values[targets]))
+    partners = targets[labels]
+    costs *= weights[partners] / (weights[partners] + weights[:, None]) * weights[:, None]
+    costs[partners == clusters[:, None]] = np.inf
+    best = clusters, costs.argmin(axis=1)
+    return Merges(partners[best], costs[best])
 
-    def find_segment_partners(segment: Segment) -> None:
-        for start in range(0, len(segment), step):
-            part = segment.slice_rows(start, start + step)
-            part.compute_costs(centers, False, costs := np.empty((len(part), count)))
-            find_partners(costs, weights, part.positions.start, *merges)
 
-    list(map_threads(find_segment_partners, rows.blocks[0]))
-    return merges
+def list_disjoint_merges(merges: Merges, is_used: np.ndarray) -> Iterator[int]:
+    """Yield clusters from the cheapest merge upwards, skipping used ones and marking each pair in `is_used`."""
+    for cluster in np.argsort(merges.costs, kind="stable").tolist():
+        if merges.costs[cluster] < np.inf and not (is_used[cluster] or is_used[merges.partners[cluster]]):
+            is_used[cluster] = is_used[merges.partners[cluster]] = True
+            yield cluster
+
+
+def merge_cheapest(centers: Centers, weights: np.ndarray, n_clusters: int, factors: Any = 1.0) -> Centers:
+    """Merge pairs of clusters until `n_clusters` remain. `factors` scale each cluster's cost in the first round."""
+    while len(centers) > n_clusters:
+        merges, values, weights = propose_merges(centers, weights), centers.values.copy(), weights.copy()
+        merges, factors = merges._replace(costs=merges.costs * factors), 1.0
+        removed = list(islice(list_disjoint_merges(merges, np.zeros(len(values), bool)), len(values) - n_clusters))
+        for cluster in removed:
+            merge_pair(values, weights, cluster, merges.partners[cluster])
+        centers = centers.derive(centers.metric.project(np.delete(values, removed, 0)))
+        weights = np.delete(weights, removed)
+    return centers

@@ -9,22 +9,22 @@ from daskmeans.algorithms.checkpoint import NO_CHECKPOINT
 from daskmeans.algorithms.lloyd import Clustering, run_lloyd
 from daskmeans.algorithms.seeds import derive_seed
 from daskmeans.algorithms.selection.evaluation import evaluate_centers
-from daskmeans.algorithms.selection.growth import add_clusters, find_mean, remove_clusters, run_short_lloyd
+from daskmeans.algorithms.selection.steps import add_clusters, fit_single_cluster, remove_clusters, run_short_lloyd
 from daskmeans.assignment.centers import Centers
 from daskmeans.points.base import Points
 from daskmeans.points.local import MemoryPoints
 from daskmeans.rows import RowShape
 
 # Each candidate inherits the search of the next larger one, so on large data they share this many fits' trials.
-_BREATHING_BUDGET = 12
+_SHARED_FIT_COUNT = 12
 
 
-def _grow_candidates(points: MemoryPoints, counts: list[int], finest: Clustering, seed: int) -> dict[int, Clustering]:
+def _grow_candidates(points: MemoryPoints, counts: list[int], seed: int) -> dict[int, Clustering]:
     """Return a clustering for each of `counts` that recursive splits reach."""
-    clustering, grown = find_mean(points), dict[int, Clustering]()
+    clustering, grown = fit_single_cluster(points), dict[int, Clustering]()
     for count in counts:
         while missing_count := count - len(clustering.centers):
-            if (larger := add_clusters(points, clustering, finest, missing_count, seed)) is None:
+            if (larger := add_clusters(points, clustering, missing_count, seed)) is None:
                 return grown
             clustering = larger
         grown[count] = clustering
@@ -39,16 +39,16 @@ def _search_candidates(
     points = training.get_points(budget.search_rows)
     centers, _ = search_centers(training, "k-means||", counts[-1], budget, seed)
     previous = run_lloyd(points, centers, 0, tol)
-    grown = _grow_candidates(points, counts[:-1], previous, seed)
+    grown = _grow_candidates(points, counts[:-1], seed)
     yield refine_centers(training, centers, budget, tol)[0]
     for count in reversed(counts[:-1]):
         merged, count_seed = remove_clusters(points, previous, count), derive_seed(seed, count)
         seeded = run_short_lloyd(points, seed_centers(training, "k-means||", count, budget, count_seed))
         start = min(merged, grown.pop(count, merged), seeded, key=lambda each: each.updated_inertia)
         budget = plan_budget(shape, count, tol)
-        if budget.breathing_passes and not budget.is_small:
-            pass_count = max(budget.breathing_passes * _BREATHING_BUDGET // len(counts), 1)
-            budget = budget._replace(breathing_passes=min(pass_count, budget.breathing_passes))
+        if budget.trial_passes and not budget.is_small:
+            pass_count = max(budget.trial_passes * _SHARED_FIT_COUNT // len(counts), 1)
+            budget = budget._replace(trial_passes=min(pass_count, budget.trial_passes))
         centers, _ = search_centers(training, start.get_updated_centers(), count, budget, count_seed)
         previous = run_lloyd(points, centers, 0, tol)
         yield refine_centers(training, centers, budget, tol)[0]

@@ -9,13 +9,13 @@ import math
 import numpy as np
 
 from daskmeans.algorithms.auto.budget import Budget, plan_budget
-from daskmeans.algorithms.auto.search import refine_centers, search_centers, seed_centers
+from daskmeans.algorithms.auto.search import refine_centers, search_centers
 from daskmeans.algorithms.auto.training import TrainingSet, open_training_set
 from daskmeans.algorithms.checkpoint import NO_CHECKPOINT
-from daskmeans.algorithms.lloyd import Clustering, run_lloyd
+from daskmeans.algorithms.lloyd import Clustering
 from daskmeans.algorithms.selection.evaluation import converge_clustering, evaluate_centers
-from daskmeans.algorithms.selection.growth import add_clusters, find_mean, remove_clusters, run_short_lloyd
 from daskmeans.algorithms.selection.scores import compute_bic, count_cluster_parameters
+from daskmeans.algorithms.selection.steps import add_clusters, fit_single_cluster, remove_clusters, run_short_lloyd
 from daskmeans.assignment.centers import Centers
 from daskmeans.points.base import Points
 from daskmeans.points.local import MemoryPoints
@@ -66,14 +66,13 @@ def _search_cluster_count(
 ) -> list[Centers]:
     """Return the centers of the finalists. The search starts from one cluster, whatever `min_clusters`."""
     points = training.get_points(budget.search_rows)
-    ranking, smallest = _Ranking(points, row_count), find_mean(points)
+    ranking, smallest = _Ranking(points, row_count), fit_single_cluster(points)
     ranking.add(clustering := smallest)
     # With under two rows per cluster the variance has too few degrees of freedom, and the closest pair decides it.
     max_clusters = max(min(max_clusters, int(smallest.statistics.weights.sum() / 2)), min_clusters)
-    finest = run_lloyd(points, seed_centers(training, "k-means||", max_clusters, budget, seed), 0, 0)
     while (count := len(clustering.centers)) < max_clusters:
         step = min_clusters - count if count < min_clusters else min(count // _STEP_DIVISOR + 1, max_clusters - count)
-        if (larger := add_clusters(points, clustering, finest, step, seed)) is None:
+        if (larger := add_clusters(points, clustering, step, seed)) is None:
             break
         ranking.add(clustering := larger)
         smallest = clustering if count < min_clusters else smallest
@@ -83,7 +82,7 @@ def _search_cluster_count(
         best = ranking.best
         if count > 1 and ranking.add(remove_clusters(points, best, count - 1)):
             continue
-        larger = add_clusters(points, best, finest, 1, seed) if count < max_clusters else None
+        larger = add_clusters(points, best, 1, seed) if count < max_clusters else None
         if larger is not None and ranking.add(larger):
             continue
         if count in searched_counts:
