@@ -12,6 +12,8 @@ from daskmeans.io.writers.columns import Encoding
 from daskmeans.io.writers.output import Output
 from daskmeans.io.writers.tables import check_table_shape, get_encodings, iterate_table
 
+_WRITE_BATCH_VALUES = 2**16  # Arrow's default of 1,024 takes a third longer for vectors.
+
 
 def build_table(encodings: Sequence[tuple[str, Encoding]], blocks: Sequence[Any]) -> Any:
     """Return one block of each named column as an Arrow table."""
@@ -34,6 +36,7 @@ def choose_options(schema: Any) -> dict[str, Any]:
     vectors = {leaf.path for leaf in leaves if leaf.max_repetition_level} & floats
     return {
         "compression": {leaf.path: "none" if leaf.path in vectors else "zstd" for leaf in leaves},
+        "write_batch_size": _WRITE_BATCH_VALUES,
         "use_dictionary": [leaf.path for leaf in leaves if leaf.path not in floats],
         "write_statistics": [leaf.path for leaf in leaves if leaf.path not in vectors],
     }

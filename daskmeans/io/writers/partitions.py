@@ -8,6 +8,7 @@ file per label. A task therefore holds a bounded number of bytes, whatever the n
 
 import itertools
 import math
+import os
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
@@ -147,6 +148,8 @@ class _Tasks:
         return table, count_rows(labels, *counters) if counters else RowCounts()
 
     def _shuffle_table(self, task: int, splitters: np.ndarray, table: Any) -> np.ndarray:
+        # Blocks from other workers are unaligned, and Arrow would print a warning for each.
+        os.environ.setdefault("ACERO_ALIGNMENT_HANDLING", "reallocate")
         buckets = _find_buckets(_get_keys(table), splitters)
         fragments = np.zeros(len(splitters) + 1, _FRAGMENT_DTYPE)
         fragments["task"], fragments["bucket"] = task, np.arange(len(fragments))
@@ -245,7 +248,7 @@ class _Sorter:
         self, name: str, function: Any, arguments: Sequence[tuple[Any, ...]], row_counts: Sequence[Any] = ()
     ) -> list[Any]:
         """Run one task per tuple of `arguments`. With `row_counts`, they show as a pass."""
-        tasks = [make_task(name, function, *each) for each in arguments]
+        tasks = self._graph.fuse_tasks([make_task(name, function, *each) for each in arguments])
         counts = list(map(int, row_counts)) or [0] * len(tasks)
         with track_pass(name, sum(counts)) as advance:
             return self._graph.run_tasks(tasks, counts, advance)

@@ -3,6 +3,7 @@
 import itertools
 import math
 import uuid
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing
 from typing import Any
@@ -11,7 +12,7 @@ from dask.array.core import normalize_chunks, slices_from_chunks
 from dask.task_spec import List, Task, TaskRef
 
 from daskmeans.execution.executors import find_executor
-from daskmeans.execution.graphs import build_retrying_graph
+from daskmeans.execution.graphs import _get_annotations, _reads_shuffle, build_retrying_graph
 from daskmeans.execution.retries import call_with_retries
 from daskmeans.io.source import Region
 from daskmeans.io.writers.output import Output, count_rows
@@ -20,9 +21,14 @@ from daskmeans.progress import Advance, track_pass
 # The client holds one batch, or one block if that is larger. A batch holds 8 million labels.
 BATCH_BYTES = 32 * 2**20
 BATCH_BLOCKS = 2048  # Bounds the size of each graph when blocks are tiny.
+_MAX_FUSED_NODES = 1024  # A larger computation behind one task is worth running in parallel.
 
 type Block = tuple[Region, list[Any]]
 """A region of rows, and each column's values in it."""
+
+
+def can_inline(graph, key):
+    return key in graph and not (_get_annotations(graph[key]) or _reads_shuffle(graph, graph[key]))
 
 
 def make_task(name: str, function: Callable[..., Any], /, *arguments: Any) -> Task:
@@ -48,6 +54,22 @@ class BlockGraph:
     def reference_blocks(self, index: int) -> List:
         """Return a task argument that becomes the list of each array's block `index`."""
         return List(*(TaskRef(keys[index]) for keys in self.array_keys))
+
+    def fuse_tasks(self, tasks: Sequence[Task]) -> list[Task]:
+        """Return `tasks`, each with the computation of the blocks that only it needs, which are then not transferred."""
+        dependent_counts = Counter(key for node in (*self._graph.values(), *tasks) for key in node.dependencies)
+        fused = []
+        for task in tasks:
+            nodes, references = [task], Counter[Any]()
+            for node in nodes:
+                references.update(node.dependencies)
+                nodes += [
+                    self._graph[key]
+                    for key in node.dependencies
+                    if references[key] == dependent_counts[key] and can_inline(self._graph, key)
+                ]
+            fused.append(Task.fuse(*nodes, key=task.key) if 1 < len(nodes) <= _MAX_FUSED_NODES else task)
+        return fused
 
     def run_tasks(self, tasks: Sequence[Task], row_counts: Sequence[int], advance: Advance) -> list[Any]:
         """Return the results of `tasks`, which may depend on blocks, and report the rows of each as it finishes."""
