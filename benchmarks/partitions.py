@@ -81,7 +81,11 @@ def main() -> int:
     parser.add_argument("--features", type=int, default=384)
     arguments = parser.parse_args()
     centers = make_mixture(arguments.clusters, arguments.features, COMPONENT_COUNT, part=10**6)
-    model = KMeans.from_centers(centers) if hasattr(KMeans, "from_centers") else KMeans(len(centers), init=centers, algorithm="lloyd", max_iter=1).fit(centers)
+    model = (
+        KMeans.from_centers(centers)
+        if hasattr(KMeans, "from_centers")
+        else KMeans(len(centers), init=centers, algorithm="lloyd", max_iter=1).fit(centers)
+    )
     options: dict[str, Any] = {"n_workers": 2, "threads_per_worker": 1, "memory_limit": "1GiB"}
     with (
         tempfile.TemporaryDirectory() as name,

@@ -94,6 +94,20 @@ class StagingDirectory:
         """A file that exists until the client abandons the directory."""
         return f"{self.path}/active"
 
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.filesystem, LocalFileSystem)
+
+    def make_directory(self, path: str) -> None:
+        if not self.filesystem.async_impl:  # Object stores have no directories, and s3fs would create a bucket.
+            self.filesystem.makedirs(path, exist_ok=True)
+
+    def start_flush(self, path: str) -> None:
+        """Let the disk write a finished file during the remaining tasks, so that publication need not wait for it."""
+        if self.is_local and hasattr(os, "posix_fadvise"):
+            with Path(path).open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
     @contextmanager
     def guard_task(self) -> Iterator[None]:
         """Enclose the writes of a task. Dask cannot interrupt a task, so one that outlives a failure cleans up."""
@@ -127,7 +141,7 @@ def stage_directory(destination: Destination) -> Iterator[StagingDirectory]:
         if destination.is_local and Path(destination.path).exists():
             _make_private_directory(Path(staging.path), Path(destination.path))
         else:
-            _make_directories(staging.filesystem, staging.path)
+            staging.make_directory(staging.path)
         staging.filesystem.pipe_file(staging.marker_path, b"")
         yield staging
     finally:
@@ -170,11 +184,6 @@ def remove_tree(filesystem: Any, path: str) -> None:
             filesystem.rm(stage)
     if filesystem.exists(path):
         filesystem.rm(path, recursive=True)
-
-
-def _make_directories(filesystem: Any, path: str) -> None:
-    if not filesystem.async_impl:  # Object stores have no directories, and s3fs would create a bucket.
-        filesystem.makedirs(path, exist_ok=True)
 
 
 def _make_private_directory(directory: Path, store: Path) -> None:

@@ -1,12 +1,14 @@
 """The stored arrays that results are computed from, which no output may replace."""
 
 import os
+import pickle
 import posixpath
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
@@ -64,7 +66,8 @@ def find_inputs(*values: Any) -> list[Location]:
             if isinstance(value, str | os.PathLike):
                 collector.add_path(os.fspath(value))
             else:
-                collector.dump(value)
+                with suppress(pickle.PicklingError, RecursionError):
+                    collector.dump(value)
     return list(collector.locations)
 
 
@@ -125,12 +128,13 @@ class _InputCollector(cloudpickle.Pickler):
         self.locations[parse_location(path)] = None
 
     def reducer_override(self, value: Any) -> Any:
-        if (reduced := super().reducer_override(value)) is not NotImplemented or callable(value):
-            return reduced
+        if isinstance(value, type | FunctionType) or type(value) in self.dispatch_table:
+            return super().reducer_override(value)
         try:
-            return value.__reduce_ex__(self.proto)
+            reduced = value.__reduce_ex__(self.proto)
         except Exception:  # Graphs for threads may hold locks and open files, which raise errors of any type.
             return tuple, ()
+        return (tuple, ()) if isinstance(reduced, str) else reduced  # A string names a global, which holds no path.
 
     def persistent_id(self, value: Any) -> int | None:
         """Record `value`. Return None to visit its members too."""

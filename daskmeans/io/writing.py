@@ -144,16 +144,7 @@ def _describe_array(array: Any) -> Output:
     if isinstance(array, tuple) and any(np.ndim(item) and hasattr(item, "dtype") for item in array):
         return _describe_assignment(array)
     if isinstance(array, getattr(sys.modules.get("xarray"), "DataArray", ())):
-        # A variable that xarray has not read yet is streamed.
-        is_stored = (
-            array.chunks is None
-            and {"source", "preferred_chunks"} & array.encoding.keys()
-            and array.dtype.kind in "biuf"
-        )
-        values = _check_values((array.chunk("auto") if is_stored else array).data)
-        name = _choose_name(values) if array.name is None else str(array.name)
-        column = Column.from_array(values, attributes=dict(array.attrs))
-        return Output({name: column}, Coordinates.from_data_array(array))
+        return _describe_data_array(array)
     coordinates, provenance = get_coordinates(array), get_provenance(array)
     values = _check_values(array.to_dask_array() if hasattr(array, "to_dask_array") else array)
     row_ndim = _get_row_ndim(array)
@@ -163,6 +154,14 @@ def _describe_array(array: Any) -> Output:
     if provenance is None:
         return output
     return replace(output, cluster_count=provenance.cluster_count, row_names=provenance.row_names)
+
+
+def _describe_data_array(array: Any) -> Output:
+    # A variable that xarray may not have read yet is streamed.
+    is_stored = {"source", "preferred_chunks"} & array.encoding.keys() and array.dtype.kind in "biuf"
+    values = _check_values((array.chunk("auto") if is_stored and array.chunks is None else array).data)
+    name = _choose_name(values) if array.name is None else str(array.name)
+    return Output({name: Column.from_array(values, attributes=dict(array.attrs))}, Coordinates.from_data_array(array))
 
 
 def _describe_assignment(pair: tuple[Any, ...]) -> Output:

@@ -33,7 +33,11 @@ def write_labels(raster, path, labels=LABELS, cluster_count=4, distances=None, *
 @pytest.mark.parametrize(("cluster_count", "dtype"), [(255, "uint8"), (256, "uint16"), (2**16, "int32")])
 def test_label_geotiff(tmp_path, cluster_count, dtype):
     labels = np.where(LABELS == 3, cluster_count - 1, LABELS)
-    write_labels(make_raster(), tmp_path / "classes.tif", da.from_array(labels, (70, 200)), cluster_count)
+    for name in "classes.tif", "classes.tif.ovr":
+        (tmp_path / name).touch()
+    write_labels(
+        make_raster(), tmp_path / "classes.tif", da.from_array(labels, (70, 200)), cluster_count, overwrite=True
+    )
     with rasterio.open(tmp_path / "classes.tif") as file:
         assert (file.crs.to_epsg(), file.transform, file.dtypes) == (32633, TRANSFORM, (dtype,))
         np.testing.assert_array_equal(file.read(1, masked=True).astype(int).filled(-1), labels)
@@ -43,6 +47,17 @@ def test_label_geotiff(tmp_path, cluster_count, dtype):
             assert len({colors[label] for label in range(cluster_count)}) == cluster_count
             assert colors[file.nodata][3] == 0
     assert list(tmp_path.iterdir()) == [tmp_path / "classes.tif"]
+
+
+def test_labels_keep_the_grid_of_a_geotiff_from_other_software(tmp_path, data_directory):
+    source = open_source(path := data_directory / "files/landsat_rgb.tif")
+    for name in "classes.tif", "classes.nc":
+        ResultWriter(source, 2, labels_path=tmp_path / name).write(
+            np.zeros((2, 3)), np.zeros(source.row_shape, np.int32)
+        )
+        with rasterio.open(path) as original, rasterio.open(tmp_path / name) as file:
+            assert (file.crs, file.shape) == (original.crs, original.shape)
+            assert file.transform.almost_equals(original.transform)
 
 
 def test_transform_follows_the_coordinates_of_a_transposed_slice(tmp_path):

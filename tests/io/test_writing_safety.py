@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 
 import anndata
+import dask
 import dask.array as da
 import dask.dataframe as dd
 import fsspec
@@ -165,6 +166,14 @@ def test_concurrent_change_of_an_hdf5_file_is_kept(tmp_path):
         assert set(file) == {"points", "other"}
 
 
+def open_by_closure(path, lock):
+    def read_points():
+        with lock:
+            return np.load(path)
+
+    return da.from_delayed(dask.delayed(read_points, name="points")(), POINTS.shape, POINTS.dtype)
+
+
 def open_netcdf_variable(engine):
     return xr.open_dataset("data.nc", group="nested", engine=engine, chunks={})["points"].data
 
@@ -243,6 +252,7 @@ def test_overwrite_refuses(lake, name, message):
         (lambda: open_array("points.parquet"), "points.parquet"),
         (lambda: dd.read_parquet("points.parquet").to_dask_array(), "points.parquet"),
         (lambda: dd.read_csv("points.csv").to_dask_array(), "points.csv"),
+        (lambda: open_by_closure("points.npy", threading.Lock()), "points.npy"),
         (lambda: open_netcdf_variable("h5netcdf"), "data.nc/nested/points"),
         (lambda: open_netcdf_variable("netcdf4"), "data.nc/nested/points"),
     ],

@@ -118,8 +118,9 @@ def set_elements(root: Any, elements: Elements, arrays: list[Any]) -> None:
         anndata.io.write_elem(root, group, anndata.io.read_elem(root[group]))
     # The rows are already aligned. Unique names avoid AnnData's warning about those of the file.
     index = None if frame is None else pd.RangeIndex(len(elements.index)).astype(str)
-    fields = {} if frame is None else {frame: pd.DataFrame(values if group == frame else {}, index)}
-    data = anndata.AnnData(**{group: values} | fields)
+    fields: dict[str, Any] = {} if frame is None else {frame: pd.DataFrame(values if group == frame else {}, index)}
+    fields.setdefault(group, values)
+    data = anndata.AnnData(**fields)
     anndata.io.update(root, data, [getattr(A, group)[name] for name in values], validate_toplevel=False)
 
 
@@ -145,7 +146,7 @@ def _read_child_keys(group: Any) -> dict[str, str] | None:
     attribute, key = _get_name_list(group)
     if attribute is None:
         return None
-    names = group.attrs[attribute] if attribute in group.attrs else read_elem(group[key])
+    names: Any = group.attrs[attribute] if attribute in group.attrs else read_elem(group[key])
     prefix = "column" if key == "columns" else "item"
     return {str(name): f"{prefix}_{position}" for position, name in enumerate(names)}
 

@@ -4,6 +4,8 @@ import colorsys
 import itertools
 import math
 import warnings
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,15 +15,24 @@ from rasterio.windows import Window
 
 from daskmeans.io.atomic import stage_file
 from daskmeans.io.destination import Destination
-from daskmeans.io.writers.columns import OMITTED_LABEL
+from daskmeans.io.writers.columns import OMITTED_LABEL, Encoding
 from daskmeans.io.writers.georeferencing import find_grid_axes, get_crs, get_transform
 from daskmeans.io.writers.output import Output
 from daskmeans.io.writers.streaming import iterate_batches
 
 # Deflate is the compression that every TIFF reader has. Higher levels take twice as long for a few percent.
-_CREATION_OPTIONS = {"tiled": True, "compress": "deflate", "zlevel": 1, "interleave": "band", "bigtiff": "if_safer"}
+_CREATION_OPTIONS = {
+    "tiled": True,
+    "compress": "deflate",
+    "zlevel": 1,
+    "interleave": "band",
+    "bigtiff": "if_safer",
+    "num_threads": "all_cpus",
+}
 # GDAL's cache assembles the tiles that several blocks share. This holds a row of them for 250,000 labels of one byte.
 _CACHE_BYTES = 64 * 2**20
+# GDAL would apply the statistics, overviews and mask of the replaced file to the new one.
+_SIDECAR_SUFFIXES = (".aux.xml", ".ovr", ".msk")
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2  # As a step of the hue, it keeps any number of consecutive colors apart.
 _SHADES = ((0.75, 0.9), (0.9, 0.6), (0.45, 1.0))  # Saturations and values, which separate colors of similar hue.
 
@@ -58,7 +69,13 @@ def write_output(output: Output, destination: Destination) -> None:
     names = [each for name, column in columns.items() for each in column.encoding.list_scalar_names(name)]
     bands = 1 + np.arange(math.prod(other_shape) * len(names)).reshape(*other_shape, len(names))
     profile = grid | _CREATION_OPTIONS | {"count": bands.size, "dtype": pixels.dtype, "nodata": pixels.nodata}
-    with stage_file(destination) as staging, rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES), warnings.catch_warnings():
+    convert = partial(_stack_blocks, [each.encoding for each in columns.values()], output.is_labels, pixels.dtype)
+    has_earlier_file = destination.has_file()
+    with (
+        stage_file(destination) as staging,
+        rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES, GDAL_PAM_ENABLED=False),
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
         with rasterio.open(staging, "w", "GTiff", **profile) as file:
             file.descriptions = [
@@ -66,12 +83,15 @@ def write_output(output: Output, destination: Destination) -> None:
             ]
             if pixels.color_count and bands.size == 1:  # TIFF has a color table only for a single band.
                 file.write_colormap(1, _build_color_table(pixels))
-            for region, blocks in itertools.chain.from_iterable(iterate_batches(output)):
-                values = np.moveaxis(_stack_blocks(output, blocks, pixels), (y_axis, x_axis), (-2, -1))
+            for region, (block,) in itertools.chain.from_iterable(iterate_batches(output, convert)):
+                values = np.moveaxis(block, (y_axis, x_axis), (-2, -1))
                 indexes = bands[tuple(region[axis] for axis in other_axes)].ravel().tolist()
                 window = Window.from_slices(region[y_axis], region[x_axis])
                 file.write(values.reshape(len(indexes), *values.shape[-2:]), indexes, window=window)
-        _check_complete(staging, destination)
+        _check_complete(staging, destination, grid.get("crs"))
+    for suffix in _SIDECAR_SUFFIXES if has_earlier_file else ():
+        with suppress(FileNotFoundError):
+            destination.filesystem.rm_file(destination.path + suffix)
 
 
 def _describe_grid(output: Output) -> tuple[tuple[int, int], dict[str, Any]]:
@@ -107,16 +127,16 @@ def _choose_pixels(output: Output) -> _Pixels:
     )
 
 
-def _stack_blocks(output: Output, blocks: list[Any], pixels: _Pixels) -> np.ndarray:
+def _stack_blocks(encodings: list[Encoding], is_labels: bool, dtype: np.dtype, blocks: list[Any]) -> list[np.ndarray]:
     """Return the values of all columns along a last axis. The cast to an unsigned type maps -1 to the nodata value."""
-    parts = []
-    for column, block in zip(output.columns.values(), blocks, strict=True):
-        values = column.encoding.encode_block(block)
-        if len(blocks) > 1:
-            missing = OMITTED_LABEL if output.is_labels and column is output.primary else column.encoding.fill_value
-            values = values if missing is None else np.where(values == missing, np.nan, values)
-        parts.append(values.astype(pixels.dtype).reshape(*values.shape[: len(output.row_shape)], -1))
-    return np.concatenate(parts, axis=-1) if len(parts) > 1 else parts[0]
+    parts: list[np.ndarray] = []
+    for encoding, block in zip(encodings, blocks, strict=True):
+        values = encoding.encode_block(block)
+        missing = OMITTED_LABEL if is_labels and not parts else encoding.fill_value
+        if len(blocks) > 1 and missing is not None:
+            values = np.where(values == missing, np.nan, values)
+        parts.append(values.astype(dtype).reshape(*values.shape[: values.ndim - len(encoding.item_shape)], -1))
+    return parts if len(parts) == 1 else [np.concatenate(parts, axis=-1)]
 
 
 def _build_color_table(pixels: _Pixels) -> dict[Any, tuple[int, ...]]:
@@ -127,11 +147,13 @@ def _build_color_table(pixels: _Pixels) -> dict[Any, tuple[int, ...]]:
     return table
 
 
-def _check_complete(path: Path, destination: Destination) -> None:
+def _check_complete(path: Path, destination: Destination, crs: Any) -> None:
     """GDAL writes its cached tiles when the file closes, and rasterio does not raise if that fails."""
     error = OSError(f"Cannot write {destination}: GDAL did not store every tile. The disk may be full.")
     try:
         with rasterio.open(path) as file:
+            if crs and not file.crs:
+                raise ValueError(f"Cannot write {destination}: GeoTIFF cannot express the CRS. Use .nc or .zarr.")
             file_size = path.stat().st_size
             for band, ((row, column), _) in itertools.product(file.indexes, file.block_windows(1)):
                 offset, size = (

@@ -130,12 +130,10 @@ class _Tasks:
         options = choose_options(table.schema) | {"sorting_columns": [pq.SortingColumn(0)]}
         with self.staging.guard_task():
             for label, indices in zip(labels, np.split(order, starts[1:]), strict=True):
-                directory = f"{self.staging.output_path}/label={label}"
-                if not self.staging.filesystem.async_impl:
-                    self.staging.filesystem.makedirs(directory, exist_ok=True)
-                pq.write_table(
-                    table.take(indices), f"{directory}/{file_name}", filesystem=self.staging.filesystem, **options
-                )
+                self.staging.make_directory(directory := f"{self.staging.output_path}/label={label}")
+                path = f"{directory}/{file_name}"
+                pq.write_table(table.take(indices), path, filesystem=self.staging.filesystem, **options)
+                self.staging.start_flush(path)
 
     def _build_table(self, start: int, blocks: list[Any]) -> tuple[Any, RowCounts]:
         labels, distances = blocks[:2]
@@ -159,14 +157,15 @@ class _Tasks:
             fragments["bytes"][int(posixpath.basename(file.path).partition("_")[0])] = file.size
 
         with self.staging.guard_task():
+            self.staging.make_directory(directory := f"{self.fragment_directory}/{task}")
             ds.write_dataset(
                 table.append_column(_BUCKET, pa.array(buckets, pa.int32())),
-                f"{self.fragment_directory}/{task}",
+                directory,
                 format="ipc",
                 partitioning=ds.partitioning(pa.schema([(_BUCKET, pa.int32())]), flavor="filename"),
                 basename_template="{i}.arrow",
                 filesystem=self.staging.filesystem,
-                create_dir=not self.staging.filesystem.async_impl,
+                create_dir=False,
                 existing_data_behavior="overwrite_or_ignore",
                 file_visitor=record_size,
                 use_threads=False,
@@ -175,7 +174,13 @@ class _Tasks:
 
     def _read_fragment(self, fragment: np.void) -> Any:
         path = f"{self.fragment_directory}/{fragment['task']}/{fragment['bucket']}_0.arrow"
-        table = pa.ipc.open_file(pa.py_buffer(self.staging.filesystem.cat_file(path))).read_all()
+        # Arrow reuses its buffers, whereas a worker's allocator returns those of Python to the system each time.
+        with (
+            pa.OSFile(path)
+            if self.staging.is_local
+            else pa.BufferReader(self.staging.filesystem.cat_file(path)) as file
+        ):
+            table = pa.ipc.open_file(file).read_all()
         if len(table) != fragment["rows"]:
             raise OSError(f"{path} has {len(table)} rows; expected {fragment['rows']}.")
         return table
@@ -194,7 +199,7 @@ class _Sorter:
         regions = list_row_regions(output)
         indices, row_counts = np.array(list(regions)), np.array(list(map(count_region, regions.values())))
         sampled = _spread_items(indices, math.ceil(len(indices) / _SAMPLE_STRIDE))
-        arguments = [(regions[index][0].start, self._graph.reference_blocks(index)) for index in sampled]
+        arguments: list[Any] = [(regions[index][0].start, self._graph.reference_blocks(index)) for index in sampled]
         keys, row_bytes = zip(*self._run("sample", self._tasks.sample_block, arguments), strict=True)
         splitters = _choose_splitters(np.concatenate(keys), float(np.mean(row_bytes)) * row_counts.sum())
         groups = list(_group_items(row_counts * max(row_bytes), MAX_TASK_BYTES))

@@ -68,7 +68,7 @@ def _split_tables(tables: Sequence[Any], row_chunks: Sequence[int], names: Seque
     arrays = {}
     for name in names:
         key = f"column-{uuid.uuid4().hex}"
-        layer = {
+        layer: dict[Any, Task] = {
             (key, index): Task((key, index), getitem, TaskRef(table.key), name) for index, table in enumerate(tables)
         }
         graph = HighLevelGraph.from_collections(key, layer, tables)

@@ -6,16 +6,17 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from dask.array.core import normalize_chunks, slices_from_chunks
 from dask.task_spec import List, Task, TaskRef
 
 from daskmeans.execution.executors import find_executor
-from daskmeans.execution.graphs import _get_annotations, _reads_shuffle, build_retrying_graph
+from daskmeans.execution.graphs import build_retrying_graph, can_inline
 from daskmeans.execution.retries import call_with_retries
 from daskmeans.io.source import Region
-from daskmeans.io.writers.output import Output, count_rows
+from daskmeans.io.writers.output import Output, RowCounts, count_rows
 from daskmeans.progress import Advance, track_pass
 
 # The client holds one batch, or one block if that is larger. A batch holds 8 million labels.
@@ -26,9 +27,7 @@ _MAX_FUSED_NODES = 1024  # A larger computation behind one task is worth running
 type Block = tuple[Region, list[Any]]
 """A region of rows, and each column's values in it."""
 
-
-def can_inline(graph, key):
-    return key in graph and not (_get_annotations(graph[key]) or _reads_shuffle(graph, graph[key]))
+type Converter = Callable[[list[Any]], list[Any]]
 
 
 def make_task(name: str, function: Callable[..., Any], /, *arguments: Any) -> Task:
@@ -58,7 +57,7 @@ class BlockGraph:
     def fuse_tasks(self, tasks: Sequence[Task]) -> list[Task]:
         """Return `tasks`, each with the computation of the blocks that only it needs, which are then not transferred."""
         dependent_counts = Counter(key for node in (*self._graph.values(), *tasks) for key in node.dependencies)
-        fused = []
+        fused: list[Any] = []
         for task in tasks:
             nodes, references = [task], Counter[Any]()
             for node in nodes:
@@ -73,7 +72,7 @@ class BlockGraph:
 
     def run_tasks(self, tasks: Sequence[Task], row_counts: Sequence[int], advance: Advance) -> list[Any]:
         """Return the results of `tasks`, which may depend on blocks, and report the rows of each as it finishes."""
-        sizes = {task.key: row_count for task, row_count in zip(tasks, row_counts, strict=True)}
+        sizes: dict[Hashable, int] = {task.key: row_count for task, row_count in zip(tasks, row_counts, strict=True)}
         results: dict[Hashable, Any] = {}
         self._graph.update({task.key: task for task in tasks})
         self._executor.compute(self._graph, list(sizes), results.__setitem__, sizes, lambda key: advance(sizes[key]))
@@ -91,14 +90,16 @@ def list_row_regions(output: Output) -> dict[int, Region]:
     return {index: region for index, region in enumerate(regions) if count_region(region)}
 
 
-def iterate_batches(output: Output) -> Iterator[list[Block]]:
-    """Yield the non-empty blocks of an aligned output in C order. The blocks of a batch are computed in parallel."""
+def iterate_batches(output: Output, convert: Converter | None = None) -> Iterator[list[Block]]:
+    """Yield the non-empty blocks of an aligned output in C order. The blocks of a batch are computed in parallel.
+
+    `convert` replaces the columns of each block, in the task that computes it.
+    """
     if not math.prod(output.primary.shape):
         return
-    for batch in _compute_batches(output) if output.is_lazy else _slice_batches(output):
-        if output.tally is not None:
-            output.counts.extend(count_rows(blocks[0], blocks.pop()) for _, blocks in batch)
-        yield batch
+    for regions, results in (_compute_batches if output.is_lazy else _slice_batches)(output, convert):
+        output.counts.extend(counts for _, counts in results)
+        yield [(region, blocks) for region, (blocks, _) in zip(regions, results, strict=True)]
 
 
 def store_blocks(output: Output, targets: Sequence[Any]) -> None:
@@ -108,26 +109,34 @@ def store_blocks(output: Output, targets: Sequence[Any]) -> None:
             target[region] = column.encoding.encode_block(block)
 
 
-def _slice_batches(output: Output) -> Iterator[list[Block]]:
+def _collect_block(column_count: int, convert: Converter | None, blocks: list[Any]) -> tuple[list[Any], RowCounts]:
+    columns, counters = blocks[:column_count], blocks[column_count:]
+    return convert(columns) if convert else columns, count_rows(columns[0], *counters) if counters else RowCounts()
+
+
+def _slice_batches(output: Output, convert: Converter | None) -> Iterator[tuple[list[Region], list[Any]]]:
     shape = output.row_shape
     length = max(1, BATCH_BYTES // (output.row_bytes * math.prod(shape[1:])))
     for region in slices_from_chunks(normalize_chunks((length, *shape[1:]), shape)):
-        yield [(region, [array[region] for array in output.arrays])]
+        yield [region], [_collect_block(len(output.columns), convert, [array[region] for array in output.arrays])]
 
 
-def _compute_batches(output: Output) -> Iterator[list[Block]]:
-    regions = list_row_regions(output)
-    block_bytes, indices = max(map(count_region, regions.values())) * output.row_bytes, iter(regions)
+def _compute_batches(output: Output, convert: Converter | None) -> Iterator[tuple[list[Region], list[Any]]]:
+    regions, collect = list_row_regions(output), partial(_collect_block, len(output.columns), convert)
+    indices, block_rows = iter(regions), max(map(count_region, regions.values()))
     # The size of text is known only once it is read, so batches with Arrow columns start small.
     has_arrow_blocks = any(column.encoding.arrow_type is not None for column in output.columns.values())
-    batch_size = 1 if has_arrow_blocks else _fit_batch_size(block_bytes)
+    batch_size = 1 if has_arrow_blocks else _fit_batch_size(block_rows * output.row_bytes)
+    row_bytes: float = 1 if convert else output.row_bytes
     with closing(BlockGraph(output.arrays)) as graph, track_pass("write", math.prod(output.row_shape)) as advance:
         while batch := {index: regions[index] for index in itertools.islice(indices, batch_size)}:
-            tasks = [make_task("collect", list, graph.reference_blocks(index)) for index in batch]
-            results = graph.run_tasks(tasks, list(map(count_region, batch.values())), advance)
-            block_bytes = max(block_bytes, *(sum(block.nbytes for block in blocks) for blocks in results))
-            batch_size = _fit_batch_size(block_bytes)
-            yield list(zip(batch.values(), results, strict=True))
+            tasks = [make_task("collect", collect, graph.reference_blocks(index)) for index in batch]
+            row_counts = list(map(count_region, batch.values()))
+            results = graph.run_tasks(tasks, row_counts, advance)
+            batch_bytes = sum(block.nbytes for blocks, _ in results for block in blocks)
+            row_bytes = max(row_bytes, batch_bytes / sum(row_counts))
+            batch_size = _fit_batch_size(math.ceil(block_rows * row_bytes))
+            yield list(batch.values()), results
 
 
 def _fit_batch_size(block_bytes: int) -> int:

@@ -16,6 +16,7 @@ import zarr
 from dask.array.core import normalize_chunks, slices_from_chunks
 from dask.system import CPU_COUNT
 from dask.task_spec import TaskRef
+from zarr.codecs import BloscCodec
 
 from daskmeans.io.atomic import StagingDirectory
 from daskmeans.io.source import Region
@@ -57,11 +58,7 @@ def create_array(store: Any, variable: Variable, zarr_format: Any) -> zarr.Array
     elif fill_value is not None:
         is_float = dtype.kind == "f"
         attributes["_FillValue"] = base64.b64encode(struct.pack("<d", fill_value)).decode() if is_float else fill_value
-    blosc = (
-        numcodecs.Blosc(**_BLOSC_OPTIONS)
-        if zarr_format == 2
-        else zarr.codecs.BloscCodec(**_BLOSC_OPTIONS, shuffle="shuffle")
-    )
+    blosc = numcodecs.Blosc(**_BLOSC_OPTIONS) if zarr_format == 2 else BloscCodec(**_BLOSC_OPTIONS, shuffle="shuffle")
     return zarr.create_array(
         store,
         shape=column.shape,
