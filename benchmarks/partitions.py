@@ -25,8 +25,6 @@ from distributed import Client, LocalCluster
 from workloads import make_mixture, time_call
 
 from daskmeans import KMeans
-from daskmeans.io.opening import open_source
-from daskmeans.io.results import ResultWriter
 
 MAX_RATIO = 1.5
 SHARD_BYTES, ROW_GROUP_BYTES = 64 * 2**20, 16 * 2**20
@@ -46,9 +44,7 @@ def copy_shard(path: Path, directory: Path) -> None:
 
 
 def write_partitions(model: KMeans, source: Path, destination: Path) -> None:
-    options: dict[str, Any] = {"keep_columns": ["id", "embedding"], "partition_by_label": True}
-    writer = ResultWriter(open_source(source), model.n_clusters, labels_path=destination, **options)
-    writer.write(model.cluster_centers_, *model.assign(source))
+    model.write_labels(source, destination, keep_columns=["id", "embedding"], partition_by_label=True)
 
 
 def check_partitions(directory: Path, row_count: int) -> None:
@@ -81,11 +77,7 @@ def main() -> int:
     parser.add_argument("--features", type=int, default=384)
     arguments = parser.parse_args()
     centers = make_mixture(arguments.clusters, arguments.features, COMPONENT_COUNT, part=10**6)
-    model = (
-        KMeans.from_centers(centers)
-        if hasattr(KMeans, "from_centers")
-        else KMeans(len(centers), init=centers, algorithm="lloyd", max_iter=1).fit(centers)
-    )
+    model = KMeans.from_centers(centers)
     options: dict[str, Any] = {"n_workers": 2, "threads_per_worker": 1, "memory_limit": "1GiB"}
     with (
         tempfile.TemporaryDirectory() as name,

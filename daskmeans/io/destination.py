@@ -6,6 +6,7 @@ import posixpath
 import secrets
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -26,7 +27,12 @@ _MAX_NAME_LENGTH = 50  # Characters of a name that, with a suffix, fit the 255 b
 
 def resolve_path(url: str) -> str:
     """Return one spelling for all paths of a file, without a protocol."""
-    return os.path.realpath(Path(url).expanduser()) if is_local(url) else strip_protocol(url).rstrip("/")
+    if is_local(url):
+        return os.path.realpath(Path(url).expanduser())
+    try:
+        return strip_protocol(url).rstrip("/")
+    except ImportError, ValueError:  # An input can be a Zarr store of a type that fsspec does not know.
+        return url
 
 
 def contains_path(parent: str, child: str) -> bool:
@@ -35,7 +41,7 @@ def contains_path(parent: str, child: str) -> bool:
 
 def get_zarr_node_type(filesystem: Any, path: str) -> str | None:
     """Return "array" or "group" if the directory `path` has metadata of either Zarr version."""
-    if filesystem.exists(f"{path}/zarr.json"):
+    with suppress(FileNotFoundError, NotADirectoryError):
         return json.loads(filesystem.cat_file(f"{path}/zarr.json")).get("node_type")
     return next((kind for kind in ("array", "group") if filesystem.exists(f"{path}/.z{kind}")), None)
 

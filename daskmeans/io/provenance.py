@@ -147,6 +147,8 @@ class _InputCollector(cloudpickle.Pickler):
             self._add_string(_get_mapped_path(value) or "")
         elif _is_instance(value, "zarr", "Array") or _is_instance(value, "zarr", "Group"):
             store = value.store
+            while _is_instance(store, "zarr.storage", "WrapperStore"):
+                store = store._store  # Zarr has no public attribute for it.
             is_remote = _is_instance(store, "zarr.storage", "FsspecStore")
             self._add_string(f"{store.fs.unstrip_protocol(store.path) if is_remote else store}/{value.path}")
         elif _is_instance(value, "h5py", "HLObject"):

@@ -79,7 +79,7 @@ class ResultWriter:
         counts: list[RowCounts] = []
         for name, (output, path) in self._describe_outputs(centers, labels, distances).items():
             if name == "labels":
-                output = replace(output, tally=partly_missing, counts=counts)
+                output = replace(output, partly_missing=partly_missing, counts=counts)
             write_output(output, path, is_partitioned=self._is_partitioned and name == "labels", **self._options)
         return RowCounts(*map(sum, zip(*counts, strict=True)))
 
@@ -102,7 +102,7 @@ class ResultWriter:
         if self._centers_path is not None:
             output = _describe_centers(centers, self._source, parse_location(self._centers_path).format)
             if self._labels_path is not None and _is_one_container(self._labels_path, self._centers_path):
-                outputs["labels"] = replace(outputs["labels"][0], centers=output), self._labels_path
+                outputs["labels"] = replace(outputs["labels"][0], companions=(output,)), self._labels_path
             else:
                 outputs["centers"] = output, self._centers_path
         return outputs

@@ -19,7 +19,7 @@ from daskmeans.io.formats import FORMATS
 from daskmeans.io.labeled import get_coordinates, get_provenance
 from daskmeans.io.location import parse_location
 from daskmeans.io.redaction import redact_errors
-from daskmeans.io.writers.columns import Column, is_text
+from daskmeans.io.writers.columns import OMITTED_LABEL, Column, is_text
 from daskmeans.io.writers.output import Output
 
 
@@ -31,7 +31,7 @@ def write_array(array: Any, destination: PathLike, *, overwrite: bool = False) -
 
     Parameters
     ----------
-    array : numpy.ndarray, dask.array.Array, xarray.DataArray or the pair that ``assign`` returns
+    array : numpy.ndarray, dask.array.Array, xarray.DataArray, or the result of ``assign`` or ``to_xarray``
         The values, with at least one dimension; tables take one or two. Labels of a source with named dimensions
         are written with its coordinates.
     destination : str or path
@@ -75,7 +75,7 @@ def write_output(
     `inputs` holds the source strings, ``Source`` objects and arrays that must not be replaced, besides those that the
     columns read. If `is_partitioned`, `destination` is a directory of Parquet files by label.
     """
-    writer, target = _find_writer(destination, overwrite, [*inputs, *output.arrays], is_partitioned)
+    writer, target = _find_writer(output, destination, overwrite, inputs, is_partitioned)
     target.check_writable()
     output = output.align_chunks()
     writer.check_output(output, target)
@@ -92,7 +92,7 @@ def check_destination(
     is_partitioned: bool = False,
 ) -> None:
     """Raise the error that ``write_output`` would meet, using only the shapes, dtypes, names and coordinates."""
-    writer, target = _find_writer(destination, overwrite, [*inputs, *output.arrays], is_partitioned)
+    writer, target = _find_writer(output, destination, overwrite, inputs, is_partitioned)
     target.check_writable()
     writer.check_output(output, target)
 
@@ -123,20 +123,22 @@ def check_disjoint(destinations: Mapping[str, PathLike]) -> None:
 
 
 def _find_writer(
-    destination: PathLike, overwrite: bool, inputs: Sequence[Any], is_partitioned: bool
+    output: Output, destination: PathLike, overwrite: bool, inputs: Sequence[Any], is_partitioned: bool
 ) -> tuple[ModuleType, Destination]:
+    inputs = [*inputs, *(array for each in (output, *output.companions) for array in each.arrays)]
     url, name, format_name = parse_location(destination)
     if is_partitioned:
         if format_name not in (None, "parquet"):
             raise ValueError(f"Cannot write {destination}: partition_by_label writes a directory of Parquet files.")
-        return import_extra("daskmeans.io.writers.partitions", "tables"), Destination.from_path(
-            destination, overwrite, inputs
-        )
+        writer = import_extra("daskmeans.io.writers.partitions", "tables")
+        return writer, Destination.from_path(destination, overwrite, inputs)
     if format_name is None or not FORMATS[format_name].can_write(url):
         suffixes = ", ".join(row.suffixes[0] for row in FORMATS.values() if row.writer)
         raise ValueError(f"Cannot write {destination}: its suffix names no output format. Use one of {suffixes}.")
     if name and {"", ".", "..", *ZARR_METADATA_NAMES} & set(name.split("/")):
         raise ValueError(f"Cannot write {destination}: {name!r} is not a valid array name.")
+    if output.companions and (name or not FORMATS[format_name].is_container):
+        raise ValueError(f"Cannot write {destination}: a Dataset needs a whole .zarr, .nc or .h5 destination.")
     return FORMATS[format_name].load_writer(), Destination(url, name, format_name, overwrite, inputs)
 
 
@@ -145,6 +147,8 @@ def _describe_array(array: Any) -> Output:
         return _describe_assignment(array)
     if isinstance(array, getattr(sys.modules.get("xarray"), "DataArray", ())):
         return _describe_data_array(array)
+    if isinstance(array, getattr(sys.modules.get("xarray"), "Dataset", ())):
+        return _describe_dataset(array)
     coordinates, provenance = get_coordinates(array), get_provenance(array)
     values = _check_values(array.to_dask_array() if hasattr(array, "to_dask_array") else array)
     row_ndim = _get_row_ndim(array)
@@ -161,7 +165,16 @@ def _describe_data_array(array: Any) -> Output:
     is_stored = {"source", "preferred_chunks"} & array.encoding.keys() and array.dtype.kind in "biuf"
     values = _check_values((array.chunk("auto") if is_stored and array.chunks is None else array).data)
     name = _choose_name(values) if array.name is None else str(array.name)
-    return Output({name: Column.from_array(values, attributes=dict(array.attrs))}, Coordinates.from_data_array(array))
+    column = Column.from_array(values, attributes=dict(array.attrs))
+    is_labels = values.dtype.kind == "i" and (array.encoding | array.attrs).get("_FillValue") == OMITTED_LABEL
+    return Output({name: column}, Coordinates.from_data_array(array), is_labels=bool(is_labels))
+
+
+def _describe_dataset(dataset: Any) -> Output:
+    if not dataset.data_vars:
+        raise ValueError("array is a Dataset without data variables.")
+    first, *others = map(_describe_data_array, dataset.values())
+    return replace(first, companions=tuple(others))
 
 
 def _describe_assignment(pair: tuple[Any, ...]) -> Output:

@@ -2,13 +2,14 @@
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 import rasterio
 import rioxarray  # noqa: F401  (It registers the accessor.)
 import xarray as xr
 from rasterio import Affine
 
-from daskmeans import write_array
+from daskmeans import KMeans, write_array
 from daskmeans.io.opening import open_source
 from daskmeans.io.results import ResultWriter
 
@@ -105,6 +106,28 @@ def test_labels_and_centers_in_one_file(tmp_path, suffix, names):
     with rasterio.open(f'NETCDF:"{path}":label' if suffix == ".nc" else f'ZARR:"{path}":/label') as file:
         assert (file.crs.to_epsg(), file.transform, file.nodata) == (32633, TRANSFORM, -1)
         np.testing.assert_array_equal(file.read(1), LABELS)
+
+
+@pytest.mark.parametrize("suffix", [".nc", ".zarr"])
+def test_dataset_of_a_model(tmp_path, suffix):
+    raster = make_raster().copy(data=np.stack([LABELS, -LABELS])).chunk(y=150)
+    dataset = KMeans(5, feature_axis="band", random_state=0).fit(raster).to_xarray()
+    write_array(dataset, path := tmp_path / f"results{suffix}")
+    xr.testing.assert_equal(xr.load_dataset(path, mask_and_scale=False), dataset)
+    write_array(dataset.label, tmp_path / "classes.tif")
+    with rasterio.open(tmp_path / "classes.tif") as file:
+        assert (file.transform, file.nodata) == (TRANSFORM, -1)
+    with pytest.raises(ValueError, match="Dataset needs"):
+        write_array(dataset, tmp_path / "results.tif")
+
+
+def test_dates_of_the_rows_are_a_column_of_a_table(tmp_path):
+    dates = pd.date_range("2020-01-01", periods=3)
+    source = open_source(xr.DataArray(np.zeros((3, 2)), {"time": dates}, ("time", "band")))
+    for name, read in ("labels.csv", pd.read_csv), ("labels.parquet", pd.read_parquet):
+        ResultWriter(source, 3, labels_path=tmp_path / name).write(np.zeros((3, 2)), da.arange(3, chunks=2))
+        frame = read(tmp_path / name)
+        assert (frame["label"].tolist(), pd.to_datetime(frame["time"]).tolist()) == ([0, 1, 2], dates.tolist())
 
 
 def test_centers_are_maps_with_nan_for_omitted_features(tmp_path):

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import resource
 import subprocess
 import sys
 import threading
@@ -20,6 +21,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 import zarr
+from zarr.storage import LocalStore, WrapperStore
 
 from daskmeans import open_array, write_array
 from daskmeans.io import locking
@@ -236,6 +238,7 @@ def test_overwrite_refuses(lake, name, message):
     [
         (lambda: open_array("points.zarr"), "./points.zarr/"),
         (lambda: da.from_zarr("points.zarr"), "points.zarr"),
+        (lambda: da.from_zarr(zarr.open_array(WrapperStore(LocalStore("points.zarr")))), "points.zarr"),
         (lambda: open_array("points.npy"), "link.npy"),
         (lambda: open_array("group.zarr/nested/points"), "group.zarr/nested/points"),
         (lambda: open_array("part-1.h5"), "part-1.h5/x"),
@@ -353,16 +356,15 @@ def test_hdf5_file_that_is_open_for_writing_is_refused(tmp_path, locking):
         write_array(LABELS, tmp_path / "data.h5/labels")
 
 
-def test_full_disk_leaves_no_partial_output(tmp_path):
-    script = (
-        "import resource, sys, dask.array, numpy, pytest, daskmeans\n"
-        "values = numpy.random.default_rng(0).random((2048, 1024))\n"
-        "resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, 2**16))\n"
-        "for array, name in (values, 'a.zarr'), (dask.array.from_array(values), 'a.zarr'), (values, 'a.tif'):\n"
-        "    with pytest.raises(OSError):\n"
-        "        daskmeans.write_array(array, f'{sys.argv[1]}/{name}')"
-    )
-    subprocess.run([sys.executable, "-B", "-c", script, tmp_path], check=True)
+@pytest.mark.parametrize(("name", "convert"), [("a.zarr", np.asarray), ("a.zarr", da.asarray), ("a.tif", np.asarray)])
+def test_full_disk_leaves_no_partial_output(tmp_path, name, convert):
+    values, limits = convert(np.random.default_rng(0).random((2048, 1024))), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"too large|disk may be full|Write failed"):
+            write_array(values, tmp_path / name)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert read_tree(tmp_path) == {}
 
 

@@ -51,7 +51,7 @@ def plan_elements(hierarchy: Hierarchy | None, output: Output, destination: Dest
             raise FileNotFoundError(f"Cannot write {destination}: results are only added to an existing AnnData file.")
         return None
     group, _, name = (destination.name.removeprefix(root).strip("/") or DEFAULT_PATH).partition("/")
-    if group not in _ALIGNED_FRAMES or not name or "/" in name or output.centers is not None:
+    if group not in _ALIGNED_FRAMES or not name or "/" in name or output.companions:
         raise ValueError(
             f"Cannot write {destination}: in AnnData, name an element of {', '.join(_ALIGNED_FRAMES)} for each "
             f"output, such as {DEFAULT_PATH}."

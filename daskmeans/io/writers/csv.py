@@ -11,7 +11,7 @@ import numpy as np
 from daskmeans.io.atomic import stage_file
 from daskmeans.io.destination import Destination
 from daskmeans.io.writers.output import Output, check_unique_names
-from daskmeans.io.writers.tables import check_table_shape, get_encodings, is_matrix, iterate_table
+from daskmeans.io.writers.tables import append_coordinates, check_table_shape, get_encodings, is_matrix, iterate_table
 
 FORMATTED_VALUES = 2**18  # Values held as Python objects at a time.
 FORMULA = re.compile(r"[\t\r\n]|\s*(?:[=@]|[+-](?!\d+(?:\.\d+)?\Z))")
@@ -51,6 +51,7 @@ def check_output(output: Output, destination: Destination) -> None:
 
 
 def write_output(output: Output, destination: Destination) -> None:
+    output = append_coordinates(output)
     names, encodings = list_names(output, destination), [encoding for _, encoding in get_encodings(output, destination)]
     with stage_file(destination) as staging, staging.open("w", encoding="utf-8", newline="") as file:
         delimiter = "\t" if destination.url.lower().endswith(".tsv") else ","

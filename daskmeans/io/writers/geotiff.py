@@ -1,6 +1,5 @@
 """Write GeoTIFF files. Two row axes are the grid; further row axes, vectors and columns become bands."""
 
-import colorsys
 import itertools
 import math
 import warnings
@@ -14,6 +13,7 @@ import rasterio
 from rasterio.windows import Window
 
 from daskmeans.io.atomic import stage_file
+from daskmeans.io.colors import build_cluster_colors
 from daskmeans.io.destination import Destination
 from daskmeans.io.writers.columns import OMITTED_LABEL, Encoding
 from daskmeans.io.writers.georeferencing import find_grid_axes, get_crs, get_transform
@@ -33,8 +33,6 @@ _CREATION_OPTIONS = {
 _CACHE_BYTES = 64 * 2**20
 # GDAL would apply the statistics, overviews and mask of the replaced file to the new one.
 _SIDECAR_SUFFIXES = (".aux.xml", ".ovr", ".msk")
-_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2  # As a step of the hue, it keeps any number of consecutive colors apart.
-_SHADES = ((0.75, 0.9), (0.9, 0.6), (0.45, 1.0))  # Saturations and values, which separate colors of similar hue.
 
 
 class _Pixels(NamedTuple):
@@ -140,11 +138,8 @@ def _stack_blocks(encodings: list[Encoding], is_labels: bool, dtype: np.dtype, b
 
 
 def _build_color_table(pixels: _Pixels) -> dict[Any, tuple[int, ...]]:
-    table: dict[Any, tuple[int, ...]] = {pixels.nodata: (0, 0, 0, 0)}
-    for label, shade in zip(range(pixels.color_count), itertools.cycle(_SHADES)):
-        color = colorsys.hsv_to_rgb(label * _GOLDEN_RATIO % 1, *shade)
-        table[label] = (*(round(255 * component) for component in color), 255)
-    return table
+    colors = build_cluster_colors(pixels.color_count).tolist()
+    return {pixels.nodata: (0, 0, 0, 0)} | {label: (*color, 255) for label, color in enumerate(colors)}
 
 
 def _check_complete(path: Path, destination: Destination, crs: Any) -> None:

@@ -179,9 +179,8 @@ def _write_layout(path: Path, output: Output, layout: Layout, has_dimensions: bo
         _create_netcdf_variables(path, layout)
     with h5py.File(path, "r+") as file:
         datasets = [file[f"/{layout.group}"][name] for name in layout.results]
-        store_blocks(output, datasets[: len(output.columns)])
-        if output.centers is not None:
-            store_blocks(output.centers, datasets[len(output.columns) :])
+        for part, targets in output.split_targets(datasets):
+            store_blocks(part, targets)
 
 
 def _choose_options(variable: Variable) -> dict[str, Any]:

@@ -55,7 +55,7 @@ class Layout:
     Attributes
     ----------
     results
-        The columns of the output, followed by its centers, if any.
+        The columns of the output, followed by those of its companions.
     coordinates
         An ``xarray.Dataset`` of the coordinates that the group lacks, or None if the output has none.
     keeps_container
@@ -87,7 +87,7 @@ class Layout:
 def plan_layout(hierarchy: Hierarchy | None, output: Output, destination: Destination) -> Layout:
     """Return the layout of `output`, given the existing content of the destination or None."""
     group, _, name = destination.name.rpartition("/")
-    outputs = [output] if output.centers is None else [output, output.centers]
+    outputs = [output, *output.companions]
     results = [item for each in outputs for item in _describe_results(each, name)]
     check_unique_names([name for name, _ in results])
     layout = Layout(group, dict(results), keeps_container=bool(name) and hierarchy is not None)

@@ -1,6 +1,7 @@
 """The arrays of one output, independent of its format."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -8,7 +9,6 @@ import dask.array as da
 import numpy as np
 
 from daskmeans.io.coordinates import Coordinates
-from daskmeans.io.labeled import get_coordinates
 from daskmeans.io.writers.columns import OMITTED_LABEL, Column
 
 
@@ -35,9 +35,9 @@ class Output:
         Whether the primary column holds labels, of which -1 marks an omitted row.
     cluster_count, row_names
         The number of clusters, and the ``obs_names`` of an AnnData object that was the input, if they are known.
-    centers
-        A second output for the same file or store.
-    tally
+    companions
+        Further outputs with other shapes, such as the centers, for the same file or store.
+    partly_missing
         Integers, one per row, whose sum is the number of partly missing rows. They are computed with the columns,
         which saves a pass, and writing appends each block's ``RowCounts`` to `counts`.
     """
@@ -49,25 +49,9 @@ class Output:
     is_labels: bool = False
     cluster_count: int | None = None
     row_names: Any = None
-    centers: Output | None = None
-    tally: Any = None
+    companions: tuple[Output, ...] = ()
+    partly_missing: Any = None
     counts: list[RowCounts] = field(default_factory=list)
-
-    @classmethod
-    def from_labels(cls, labels: Any, distances: Any = None, identifiers: tuple[str, Any] | None = None) -> Self:
-        """Return per-row results. `identifiers` is a column name and its values."""
-        columns = {"label": Column.from_labels(labels)}
-        if distances is not None:
-            columns["distance"] = Column.from_array(distances)
-        if identifiers is not None:
-            name, values = identifiers
-            columns[f"source_{name}" if name in columns else name] = Column.from_array(values)
-        return cls(columns, get_coordinates(labels), is_labels=True)
-
-    @classmethod
-    def from_centers(cls, centers: np.ndarray, feature_names: Sequence[str] | None) -> Self:
-        names = None if feature_names is None else tuple(map(str, feature_names))
-        return cls({"center": Column.from_array(centers)}, feature_names=names)
 
     @property
     def primary(self) -> Column:
@@ -83,8 +67,10 @@ class Output:
 
     @property
     def arrays(self) -> list[Any]:
-        """The values of each column, and then `tally` if there is one."""
-        return [column.values for column in self.columns.values()] + ([] if self.tally is None else [self.tally])
+        """The values of each column, and then `partly_missing` if there is one."""
+        return [column.values for column in self.columns.values()] + (
+            [] if self.partly_missing is None else [self.partly_missing]
+        )
 
     @property
     def row_bytes(self) -> int:
@@ -97,7 +83,7 @@ class Output:
             raise ValueError(f"{', '.join(columns)} must have one shape; got {sorted(shapes)}.")
         # Arrow blocks cannot be rechunked, so the other columns follow them.
         candidates = sorted(columns.values(), key=lambda column: column.encoding.arrow_type is None)
-        output = replace(self, columns=columns)
+        output = replace(self, columns=columns, companions=tuple(each.align_chunks() for each in self.companions))
         lazy = next((column.values for column in candidates if isinstance(column.values, da.Array)), None)
         return output if lazy is None else output.rechunk_rows(lazy.chunks[: len(self.row_shape)])
 
@@ -109,7 +95,17 @@ class Output:
             return da.from_array(values if np.ma.isMaskedArray(values) else np.asarray(values), chunks, name=False)
 
         columns = {name: replace(item, values=rechunk_array(item.values)) for name, item in self.columns.items()}
-        return replace(self, columns=columns, tally=None if self.tally is None else rechunk_array(self.tally))
+        return replace(
+            self,
+            columns=columns,
+            partly_missing=None if self.partly_missing is None else rechunk_array(self.partly_missing),
+        )
+
+    def split_targets[Target](self, targets: Sequence[Target]) -> Iterator[tuple[Output, list[Target]]]:
+        """Yield this output and each companion with its part of `targets`, which has one item per column."""
+        remaining = iter(targets)
+        for output in self, *self.companions:
+            yield output, list(itertools.islice(remaining, len(output.columns)))
 
     def rename_columns(self, name: str, *, prefix_all: bool) -> dict[str, Column]:
         """Return the columns with the primary one called `name`, and the others prefixed by it if `prefix_all`."""
@@ -127,10 +123,10 @@ def check_unique_names(names: Sequence[str]) -> None:
         raise ValueError(f"The output has two columns named {name!r}. Choose another array name or other columns.")
 
 
-def count_rows(labels: np.ndarray, tally: np.ndarray) -> RowCounts:
+def count_rows(labels: np.ndarray, partly_missing: np.ndarray) -> RowCounts:
     """Return the counts of one block, whose `labels` may have a further axis of neighbors."""
-    nearest = labels[..., 0] if labels.ndim > tally.ndim else labels
-    return RowCounts(int(np.count_nonzero(nearest == OMITTED_LABEL)), int(tally.sum()))
+    nearest = labels[..., 0] if labels.ndim > partly_missing.ndim else labels
+    return RowCounts(int(np.count_nonzero(nearest == OMITTED_LABEL)), int(partly_missing.sum()))
 
 
 def _resolve_chunks(array: Any) -> Any:

@@ -10,7 +10,7 @@ from daskmeans.io.atomic import stage_file
 from daskmeans.io.destination import Destination
 from daskmeans.io.writers.columns import Encoding
 from daskmeans.io.writers.output import Output
-from daskmeans.io.writers.tables import check_table_shape, get_encodings, iterate_table
+from daskmeans.io.writers.tables import append_coordinates, check_table_shape, get_encodings, iterate_table
 
 _WRITE_BATCH_VALUES = 2**16  # Arrow's default of 1,024 takes a third longer for vectors.
 
@@ -49,6 +49,7 @@ def check_output(output: Output, destination: Destination) -> None:
 
 
 def write_output(output: Output, destination: Destination) -> None:
+    output = append_coordinates(output)
     encodings = get_encodings(output, destination)
     schema = pa.schema([(name, encoding.get_arrow_type()) for name, encoding in encodings])
     with stage_file(destination) as staging, pq.ParquetWriter(staging, schema, **choose_options(schema)) as writer:

@@ -31,6 +31,7 @@ from daskmeans.io.writers.columns import Encoding
 from daskmeans.io.writers.output import Output, RowCounts, check_unique_names, count_rows
 from daskmeans.io.writers.parquet import build_table, choose_options
 from daskmeans.io.writers.streaming import BlockGraph, count_region, list_row_regions, make_task
+from daskmeans.io.writers.tables import append_coordinates
 from daskmeans.progress import track_pass
 
 # A task holds about three copies of its rows, so the larger size suits 1 GiB workers with two threads.
@@ -64,11 +65,11 @@ def check_output(output: Output, destination: Destination) -> None:
 
 
 def write_output(output: Output, destination: Destination) -> None:
+    keeps_row_index = output.columns.keys() == {"label", "distance"}  # Nothing else may identify a row.
+    output = append_coordinates(output)
     if not output.is_lazy:
         output = output.rechunk_rows(normalize_chunks(max(1, BUCKET_BYTES // output.row_bytes), output.row_shape))
     with stage_directory(destination) as staging, closing(BlockGraph(output.arrays)) as graph:
-        # Without kept columns, only its index identifies a row.
-        keeps_row_index = output.columns.keys() == {"label", "distance"}
         tasks = _Tasks(staging, _get_encodings(output), keeps_row_index)
         sorter = _Sorter(graph, tasks)
         sorter.write_buckets(sorter.split_buckets(sorter.shuffle_blocks(output)))

@@ -55,7 +55,7 @@ class BlockGraph:
         return List(*(TaskRef(keys[index]) for keys in self.array_keys))
 
     def fuse_tasks(self, tasks: Sequence[Task]) -> list[Task]:
-        """Return `tasks`, each with the computation of the blocks that only it needs, which are then not transferred."""
+        """Return `tasks`, each fused with the tasks that only it needs, so that their blocks are not transferred."""
         dependent_counts = Counter(key for node in (*self._graph.values(), *tasks) for key in node.dependencies)
         fused: list[Any] = []
         for task in tasks:

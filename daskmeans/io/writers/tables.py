@@ -1,10 +1,11 @@
 """The rows and column names of an output in a tabular format."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from daskmeans.io.destination import Destination
-from daskmeans.io.writers.columns import Encoding
+from daskmeans.io.writers.columns import Column, Encoding
 from daskmeans.io.writers.output import Output
 from daskmeans.io.writers.streaming import iterate_batches, join_matrix_columns
 
@@ -21,6 +22,18 @@ def check_table_shape(output: Output, destination: Destination) -> None:
             f"Cannot write {destination}: a table cannot hold results of shape {output.row_shape}. "
             "Use a .zarr, .nc or .h5 destination."
         )
+
+
+def append_coordinates(output: Output) -> Output:
+    """Return `output` with the coordinates of its only row axis, such as dates, as further columns."""
+    if output.coordinates is None or len(output.row_shape) > 1:
+        return output
+    columns = {
+        str(name): Column.from_array(variable.to_numpy())
+        for name, variable in output.coordinates.dataset.variables.items()
+        if variable.dims == output.coordinates.dimensions and name not in output.columns
+    }
+    return replace(output, columns=output.columns | columns).align_chunks()
 
 
 def get_encodings(output: Output, destination: Destination) -> list[tuple[str, Encoding]]:

@@ -3,7 +3,7 @@
 import posixpath
 import re
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -25,15 +25,16 @@ class ZarrHierarchy:
     """The nodes of a store by their paths, because a group does not list those below a plain directory."""
 
     destination: Destination
+    node_types: dict[str, str | None] = field(default_factory=dict)  # Each costs up to three requests.
 
     def get_kind(self, path: str) -> NodeKind | None:
         filesystem, directory = self.destination.filesystem, self._get_directory(path)
+        if node_type := self._get_node_type(path):
+            return NodeKind.ARRAY if node_type == "array" else NodeKind.GROUP
         if not filesystem.exists(directory):
             return None
         if not filesystem.isdir(directory):
             return NodeKind.OTHER
-        if node_type := get_zarr_node_type(filesystem, directory):
-            return NodeKind.ARRAY if node_type == "array" else NodeKind.GROUP
         if not (keys := [key.removeprefix(f"{directory}/") for key in filesystem.find(directory)]):
             return None
         if self.destination.is_local:  # Directories are renamed, so none is left without its metadata.
@@ -70,7 +71,7 @@ class ZarrHierarchy:
         return zarr.storage.FsspecStore(self._remote_filesystem, path=directory)
 
     def has_metadata(self, path: str) -> bool:
-        return get_zarr_node_type(self.destination.filesystem, self._get_directory(path)) is not None
+        return self._get_node_type(path) is not None
 
     def get_zarr_format(self, path: str) -> Any:
         """Return the Zarr version of the group `path`, or of its nearest ancestor that has metadata."""
@@ -81,6 +82,11 @@ class ZarrHierarchy:
     @cached_property
     def _remote_filesystem(self) -> Any:
         return zarr.storage.FsspecStore.from_url(self.destination.url).fs
+
+    def _get_node_type(self, path: str) -> str | None:
+        if path not in self.node_types:
+            self.node_types[path] = get_zarr_node_type(self.destination.filesystem, self._get_directory(path))
+        return self.node_types[path]
 
     def _get_directory(self, path: str) -> str:
         return posixpath.join(self.destination.path, path).rstrip("/")
@@ -102,6 +108,7 @@ def write_output(output: Output, destination: Destination) -> None:
 
 def _plan_output(output: Output, hierarchy: ZarrHierarchy) -> anndata.Elements | Layout:
     destination = hierarchy.destination
+    hierarchy.node_types.clear()
     if (kind := hierarchy.get_kind("")) == NodeKind.OTHER:
         raise FileExistsError(f"Cannot write {destination}: {destination.describe()} exists and is not a Zarr store.")
     existing = None if kind is None else hierarchy
@@ -132,9 +139,8 @@ def _write_layout(output: Output, layout: Layout, hierarchy: ZarrHierarchy, stag
         else create_array(hierarchy.open_store(f"{directory}/{name}"), variable, zarr_format)
         for name, variable in layout.results.items()
     ]
-    store_columns(output, arrays[: len(output.columns)], staging)
-    if output.centers is not None:
-        store_columns(output.centers, arrays[len(output.columns) :], staging)
+    for part, targets in output.split_targets(arrays):
+        store_columns(part, targets, staging)
 
     with lock_destination(destination):
         current = _plan_output(output, hierarchy)  # The staged arrays must also fit the store as it is now.

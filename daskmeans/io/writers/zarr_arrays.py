@@ -98,14 +98,14 @@ def store_columns(output: Output, arrays: list[Any], staging: StagingDirectory) 
             blocks = [column.values[region] for region in regions]
             encoders = [column.encoding.encode_block] * len(regions)
             list(pool.map(partial(_store_chunk, staging, array), regions, encoders, blocks))
-    if output.tally is not None:
-        output.counts.append(count_rows(output.primary.values, output.tally))
+    if output.partly_missing is not None:
+        output.counts.append(count_rows(output.primary.values, output.partly_missing))
 
 
 def _store_lazy_columns(output: Output, arrays: list[Any], staging: StagingDirectory) -> None:
     columns = [_convert_arrow_blocks(column) for column in output.columns.values()]
     chunked = [each.values.rechunk(array.chunks, method="tasks") for each, array in zip(columns, arrays, strict=True)]
-    counted = [] if output.tally is None else [output.primary.values, output.tally]
+    counted = [] if output.partly_missing is None else [output.primary.values, output.partly_missing]
     graph = BlockGraph(chunked + counted)
     tasks, row_counts = [], []
     for column, array, keys in zip(columns, arrays, graph.array_keys, strict=False):
