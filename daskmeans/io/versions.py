@@ -52,6 +52,22 @@ class FileVersion:
         return token == self.token
 
 
+def list_versions(source: Any) -> tuple[FileVersion, ...]:
+    """Return the versions that opening `source` recorded. A Dask graph is not searched."""
+    versions: dict[FileVersion, None] = {}
+    pending, visited = [source], set()
+    while pending:
+        item = pending.pop()
+        if isinstance(item, FileVersion):
+            versions[item] = None
+        elif isinstance(item, list | tuple):
+            pending.extend(each for each in item if not isinstance(each, int | str))
+        elif type(item).__module__.startswith("daskmeans.io.") and id(item) not in visited:
+            visited.add(id(item))
+            pending.extend(getattr(item, "__dict__", {}).values())
+    return tuple(versions)
+
+
 def wait_for_clock_tick(modification_time: int) -> None:
     """Wait until another write would get a later time than `modification_time`, in nanoseconds."""
     if 0 <= (age := time.time_ns() - modification_time) < _CLOCK_TICK_NANOSECONDS:

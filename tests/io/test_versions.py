@@ -2,13 +2,14 @@ import shutil
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 import zarr
 
 from daskmeans.io.hdf5_history import record_update
 from daskmeans.io.opening import open_source
-from daskmeans.io.versions import FileVersion
+from daskmeans.io.versions import FileVersion, list_versions
 from tests.io.readers.test_geotiff import write_raster
 from tests.io.reading import make_values
 
@@ -27,6 +28,7 @@ WRITERS = {
     "gzip.h5": lambda path, values: write_hdf5(path, values, compression="gzip"),
     "a.nc": lambda path, values: xr.DataArray(values, name="x").to_netcdf(path, format="NETCDF3_CLASSIC"),
     "a.zarr": lambda path, values: zarr.create_array(path, data=values, chunks=(10, 4), overwrite=True),
+    "a.parquet": lambda path, values: pd.DataFrame(values, columns=list("wxyz")).to_parquet(path),
     "a.tif": lambda path, values: write_raster(path, values[None]),
 }
 
@@ -39,7 +41,11 @@ def read_all(source):
 def test_file_rewritten_with_the_same_layout_is_refused(tmp_path, name):
     WRITERS[name](tmp_path / name, VALUES)
     source = open_source(tmp_path / name)
+    (version,) = list_versions(source)
+    version.check()
     WRITERS[name](tmp_path / name, VALUES[::-1])
+    with pytest.raises(ValueError, match="changed since it was opened"):
+        version.check()
     with pytest.raises(ValueError, match="changed since it was opened"):
         read_all(source)
 

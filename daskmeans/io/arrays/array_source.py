@@ -1,7 +1,7 @@
 """The rows of a stored array."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,6 +29,7 @@ from daskmeans.io.source import (
     take_features,
     take_graph_features,
 )
+from daskmeans.io.versions import list_versions
 from daskmeans.rows import Rows
 
 if TYPE_CHECKING:
@@ -135,7 +136,9 @@ def rechunk_source(source: Source, array: da.Array, memory_limit: float | None) 
     fields |= {"opening_passes": source.opening_passes + 1, "dtype": rechunked.dtype}
     feature_axes = tuple(range(len(source.feature_shape)))
     if isinstance(rechunked, StoredArray):
-        return ArraySource(**fields, array=rechunked, feature_axes=feature_axes)
+        return ArraySource(
+            **fields, array=replace(rechunked, versions=list_versions(source)), feature_axes=feature_axes
+        )
     rows = rechunked.transpose(*get_row_axes(rechunked.ndim, feature_axes), *feature_axes)
     rows = rows.reshape(*source.row_shape, math.prod(source.feature_shape))
     if source.feature_indices is not None:

@@ -104,6 +104,8 @@ def build_graph_source(graph: GraphArray, feature_axes: tuple[int, ...]) -> Grap
                 shape, chunks = fields["feature_shape"], array.chunks[len(row_axes) :]
                 read_features = plan_rechunked_features(shape, chunks, row_chunks, array.dtype.itemsize)
                 rechunking_input = _rechunk_dense(features_first, (*read_features, *row_chunks))
+                # In one step, the graph that `prepare` replaces would have a task per pair of a chunk and a block.
+                array = array.rechunk((*row_chunks, *shape), method="tasks")
             row_chunks = split_blocks(row_chunks, row_bytes)
         array = _rechunk_dense(array, (*row_chunks, *((length,) for length in fields["feature_shape"])))
         array = array.reshape(*array.shape[: len(row_axes)], feature_count)

@@ -24,6 +24,7 @@ from daskmeans.io.arrays.stored import Selection, StoredArray, get_selection_sha
 from daskmeans.io.read_errors import translate_errors
 from daskmeans.io.scratch import ScratchDirectory
 from daskmeans.io.source import check_block_shape
+from daskmeans.io.versions import FileVersion
 
 # A task holds its chunks compressed, decoded, and joined or with their masked values replaced.
 _TASK_COPIES = 3
@@ -35,13 +36,15 @@ _MASKED_BITS = {4: 0x7FC0_DA5C, 8: 0x7FF8_0000_0000_DA5C}
 class TemporaryArray(StoredArray):
     """An array with its feature axes first, in one file per block of `file_chunks`.
 
-    A file holds its part of each block of `row_chunks` contiguously, in the C order of those blocks.
+    A file holds its part of each block of `row_chunks` contiguously, in the C order of those blocks. `versions` are
+    those of the files that were copied.
     """
 
     directory: ScratchDirectory
     file_chunks: Chunks
     row_chunks: Chunks
     stored_dtype: np.dtype
+    versions: tuple[FileVersion, ...] = ()
 
     @property
     def feature_ndim(self) -> int:

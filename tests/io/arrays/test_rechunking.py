@@ -12,6 +12,7 @@ import zarr
 from daskmeans.io.arrays import rechunking
 from daskmeans.io.opening import open_source
 from daskmeans.io.source import GraphSource
+from daskmeans.io.versions import list_versions
 from tests.io.reading import assert_rows_equal, convert_to_dense, make_values
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
@@ -76,6 +77,7 @@ def test_one_uncompressed_file_per_step(tmp_path):
         np.save(tmp_path / f"step-{step}.npy", grid)
     source = open_source(tmp_path / "step-*.npy", feature_axis="file")
     assert_rechunked(source, values.transpose(1, 2, 0))
+    assert len(list_versions(source.prepare())) == 70
 
 
 def test_each_chunk_is_computed_once():
