@@ -70,6 +70,15 @@ def rechunk_without_copies(array: da.Array, chunks: tuple[Any, ...]) -> da.Array
     return result
 
 
+def map_blocks_with_shapes(function: Callable[[Any, tuple[int, ...]], Any], array: da.Array) -> da.Array:
+    """Apply ``function(block, declared_shape)``. The ``block_info`` of ``map_blocks`` would cost a dict per block."""
+    import dask.array as da
+    from dask.layers import ArrayChunkShapeDep
+
+    axes, shapes = tuple(range(array.ndim)), ArrayChunkShapeDep(array.chunks)
+    return da.blockwise(function, axes, array, axes, shapes, axes, meta=array, align_arrays=False)
+
+
 def get_system_memory_limit() -> int:
     """Return the lowest of the physical memory, the cgroup's limit and the rlimit, in bytes."""
     from distributed.system import MEMORY_LIMIT
@@ -98,6 +107,12 @@ def list_worker_memory(client: Client) -> list[WorkerMemory]:
 def is_any_key_held(client: Client, keys: list[Any]) -> bool:
     """Return whether a worker holds any of `keys`. ``Client.who_has`` accepts only unreleased futures."""
     return any(client.sync(client.scheduler.who_has, keys=keys).values())
+
+
+def has_pending_futures(client: Client | None) -> bool:
+    """Return whether `client` is connected and waits for any task."""
+    states = list(client.futures.values()) if client and client.status == "running" else []
+    return any(state.status == "pending" for state in states)
 
 
 def has_lost_local_workers(client: Client) -> bool:

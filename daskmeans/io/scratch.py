@@ -15,6 +15,8 @@ import dask
 import filelock
 import psutil
 
+from daskmeans.execution.dask_internals import has_pending_futures
+
 _LOCK_NAME = "owner.lock"
 # Where the usual temporary directory is in memory, this one is on disk.
 _DISK_DIRECTORY = "/var/tmp"
@@ -74,16 +76,12 @@ def _remove_directory(path: str, lock: Any, owner_id: int) -> None:
 
 
 def _remove_when_idle(remove: Any, client: Any) -> None:
-    def has_pending_work() -> bool:
-        states = list(client.futures.values()) if client and client.status == "running" else []
-        return any(state.status == "pending" for state in states)
-
     def wait_and_remove() -> None:
-        while has_pending_work():
+        while has_pending_futures(client):
             time.sleep(_POLL_SECONDS)
         remove()
 
-    if has_pending_work():
+    if has_pending_futures(client):
         threading.Thread(target=wait_and_remove, daemon=True).start()
     else:
         remove()

@@ -9,7 +9,7 @@ from sklearn.metrics import euclidean_distances
 from sklearn.preprocessing import StandardScaler
 
 from daskmeans.assignment.centers import Centers
-from daskmeans.points.local import MemoryPoints
+from daskmeans.points.local import assign_rows
 from daskmeans.rows import Rows, RowSet, densify
 
 # An outlier is this many times as far from the middle as the quantile. The other rows keep a quarter of an axis.
@@ -64,7 +64,7 @@ def _compute_variances(rows: Rows) -> np.ndarray:
 
 def project_sample(sample: RowSet, centers: Centers, get_feature_name: Callable[[int], str]) -> Projection:
     """Return one or two features as they are, and more as the principal components of the sample without outliers."""
-    labels, _ = MemoryPoints.from_rows(sample.rows, None, centers.metric, len(centers)).assign(centers)
+    labels, _ = assign_rows(sample.rows, centers)
     rows = _convert_rows(sample.rows, centers)
     names = list(map(get_feature_name, range(min(rows.shape[1], 2))))
     if rows.shape[1] == 1:

@@ -76,6 +76,12 @@ def test_split_chunks_are_views():
     assert np.shares_memory(dask.get(dict(pieces.dask), (pieces.name, 3, 0)), chunk)
 
 
+def test_blocks_are_paired_with_their_declared_shapes():
+    array = da.zeros((5, 1), chunks=((3, 2), 1))
+    result = dask_internals.map_blocks_with_shapes(lambda block, shape: block + shape[0], array)
+    assert result.compute(scheduler="sync").ravel().tolist() == [3, 3, 3, 2, 2]
+
+
 def test_system_memory_limit():
     assert 0 < dask_internals.get_system_memory_limit() <= psutil.virtual_memory().total
 
@@ -95,6 +101,7 @@ def test_completion_queue_has_a_timeout_per_batch(client):
     blocked, finished = client.submit(wait_for_event, "completion"), client.scatter([1, 2, 3])
     completed = dask_internals.CompletionQueue(client, [blocked])
     assert completed.get_batch(2, timeout=0.01) == []
+    assert dask_internals.has_pending_futures(client)
     Event("completion").set()
     completed.add_futures(finished)
     batches = []
@@ -102,6 +109,7 @@ def test_completion_queue_has_a_timeout_per_batch(client):
         batches.append(completed.get_batch(2, timeout=60))
     assert {len(batch) for batch in batches} <= {1, 2}
     assert {future for batch in batches for future in batch} == {blocked, *finished}
+    wait_until(lambda: not dask_internals.has_pending_futures(client))
 
 
 def fail_once(path):

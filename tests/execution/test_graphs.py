@@ -34,7 +34,7 @@ def build_shuffled_input(kind):
 @pytest.mark.parametrize(("kind", "is_cached"), [("rechunk", True), ("sort", False), ("merge", False)])
 def test_shuffled_input(client, cluster, tmp_path, monkeypatch, kind, is_cached):
     if not is_cached:
-        monkeypatch.setattr("daskmeans.points.memory._SPILL_FRACTION", 0)
+        monkeypatch.setattr("daskmeans.points.memory_plan._SPILL_FRACTION", 0)
     X = build_shuffled_input(kind)
     assert len(open_source(X).row_chunks[0]) > 1
     rows = np.asarray(X.compute())

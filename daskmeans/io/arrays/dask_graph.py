@@ -124,17 +124,11 @@ def build_graph_source(graph: GraphArray, feature_axes: tuple[int, ...]) -> Grap
 
 def _rechunk_dense(array: da.Array, chunks: tuple[tuple[int, ...], ...]) -> da.Array:
     """Rechunk `array`. Its blocks are checked first, because slicing would hide one that is too long."""
-    import dask.array as da
-    from dask.layers import ArrayChunkShapeDep
-
-    from daskmeans.execution.dask_internals import rechunk_without_copies
+    from daskmeans.execution.dask_internals import map_blocks_with_shapes, rechunk_without_copies
 
     if chunks == array.chunks:
         return array
-    axes = tuple(range(array.ndim))
-    shapes = ArrayChunkShapeDep(array.chunks)
-    checked = da.blockwise(check_block_shape, axes, array, axes, shapes, axes, meta=array, align_arrays=False)
-    return rechunk_without_copies(checked, chunks)
+    return rechunk_without_copies(map_blocks_with_shapes(check_block_shape, array), chunks)
 
 
 def _merge_row_chunks(chunks: tuple[tuple[int, ...], ...], row_bytes: int) -> tuple[tuple[int, ...], ...]:

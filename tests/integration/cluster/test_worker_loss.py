@@ -3,6 +3,7 @@
 import os
 import signal
 
+import dask.array as da
 import numpy as np
 import pytest
 import zarr
@@ -10,7 +11,7 @@ from distributed import Client, LocalCluster
 
 from daskmeans import KMeans, write_array
 from tests.support.faults import assert_identical, wait_until
-from tests.support.workload import CHUNK_COUNT, CLUSTER_OPTIONS, PARAMETERS
+from tests.support.workload import CHUNK_COUNT, CHUNK_ROWS, CLUSTER_OPTIONS, PARAMETERS
 
 
 def kill_workers(client, count):
@@ -137,3 +138,18 @@ def test_workers_added_and_retired(client, cluster, faulty_array, before_pass, f
     before_pass(disturb)
     assert_identical(KMeans(**PARAMETERS).fit(faulty_array), expected)
     assert addresses[0] not in client.nthreads()
+
+
+@pytest.mark.usefixtures("streamed")
+def test_shuffle_restarts_after_losing_its_outputs(client, store_path, before_pass, fit_undisturbed):
+    expected, names = fit_undisturbed(init="random", n_init=1), []
+    X = da.from_zarr(store_path).rechunk((-1, 2)).rechunk((CHUNK_ROWS, -1), method="p2p")
+
+    def disturb(name):
+        names.append(name)
+        if name == "lloyd" and names.count(name) == 2:
+            kill_workers(client, 1)
+
+    before_pass(disturb)
+    assert_identical(KMeans(**PARAMETERS, init="random", n_init=1).fit(X), expected)
+    assert names.count("lloyd") >= 2
