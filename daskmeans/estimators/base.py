@@ -13,6 +13,7 @@ from daskmeans.estimators.center_cache import CentersAttribute, get_centers, rem
 from daskmeans.estimators.inputs import open_query_inputs
 from daskmeans.estimators.job import QueryJob
 from daskmeans.estimators.labeled_results import build_dataset
+from daskmeans.estimators.small_queries import label_few_rows
 from daskmeans.estimators.storage import is_replaceable, load_model, save_model
 from daskmeans.io.archive import PathLike
 from daskmeans.io.coordinates import Coordinates
@@ -76,7 +77,8 @@ class CenterModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
             One label per row, and -1 for omitted rows. It is lazy unless `X` is in memory. The labels of a Dask
             DataFrame are a Dask Series, which can be assigned to that frame.
         """
-        return QueryJob(self, X).compute_labels()
+        labels = label_few_rows(self, X)
+        return QueryJob(self, X).compute_labels() if labels is None else labels
 
     def assign(self, X: Any, n_nearest: int = 1) -> tuple[Any, Any]:
         """Return the labels of ``predict``, and each row's float64 distance to its own center (NaN if omitted).

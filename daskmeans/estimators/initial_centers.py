@@ -33,8 +33,7 @@ def open_centers(
     try:
         return open_source(centers, **options)
     except FeatureAxisError as error:
-        assert error.description is not None
-        return open_source(centers, feature_axis=tuple(range(1, len(error.description["shape"]))), **options)
+        return open_source(centers, feature_axis=tuple(range(1, len((error.description or {})["shape"]))), **options)
 
 
 def read_centers(source: Source) -> np.ndarray:

@@ -17,7 +17,7 @@ from daskmeans.io.location import parse_location
 from daskmeans.io.opening import open_column, open_source, open_weights
 from daskmeans.io.redaction import redact_errors
 from daskmeans.io.source import Source
-from daskmeans.points.memory_plan import plan_memory
+from daskmeans.points.memory_plan import get_local_limit
 
 logger = logging.getLogger("daskmeans")
 
@@ -57,10 +57,10 @@ class Inputs:
 
     def prepare(self) -> Source:
         """Return the source in a layout whose rows are cheap to read. For some layouts the first call makes a pass."""
-        if self.source.is_in_memory:
+        if not self.source.needs_preparation:
             return self.source
         if self._prepared is None:
-            self._prepared = self.source.prepare(plan_memory(self.source, 1).client_limit_bytes)
+            self._prepared = self.source.prepare(get_local_limit())
         return self._prepared
 
 

@@ -144,6 +144,19 @@ def test_bad_centers_are_refused(centers, metric, message):
         KMeans.from_centers(centers, metric=metric)
 
 
+@pytest.mark.parametrize("dtype", ["<f8", ">f4", "f2", "u1"])
+def test_few_rows_get_the_labels_and_errors_of_many(dtype):
+    model, rows = KMeans.from_centers(CENTERS), np.asfortranarray(X[:40].astype(dtype))
+    labels = np.concatenate([model.predict(part) for part in np.split(rows, 20)])
+    assert_array_equal(labels, compute_costs(rows, CENTERS).argmin(axis=1))
+    assert labels.dtype == np.int32
+    with pytest.raises(ValueError, match="expecting 5 features"):
+        model.predict(rows[:1, :4])
+    with pytest.raises(ValueError, match="NaN at row 1"):
+        model.predict(rows[:2] * [[1], [np.nan]])
+    assert model.set_params(nan_policy="omit").predict(rows[:2] * [[1], [np.nan]]).tolist() == [labels[0], -1]
+
+
 def test_every_change_of_the_centers_reaches_predict():
     model = KMeans.from_centers([[0.0], [10.0]])
 

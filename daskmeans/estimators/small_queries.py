@@ -1,0 +1,25 @@
+"""Labels of a few rows in memory, as a service requests them. Opening and planning would cost more than the search."""
+
+from typing import Any
+
+import numpy as np
+
+from daskmeans.assignment.base import NO_VECTOR
+from daskmeans.estimators.center_cache import get_packed_centers
+from daskmeans.estimators.parameters import check_query_parameters
+from daskmeans.points.segment import Origin, Segment
+
+_MAX_ROW_COUNT = 4  # The kernels score four rows at once, so more threads could not help.
+
+
+def label_few_rows(model: Any, X: Any) -> np.ndarray | None:
+    """Return the result of ``predict``, or None unless `X` is a plain matrix of a few rows and the model's features."""
+    is_plain = type(X) is np.ndarray and X.ndim == 2 and X.dtype.kind in "iuf" and 0 < len(X) <= _MAX_ROW_COUNT
+    if not is_plain or model.feature_axis is not None or model.columns is not None or len(model.exclude):
+        return None
+    check_query_parameters(model)
+    centers, features = get_packed_centers(model)
+    if features is not None or X.shape[1] != centers.values.shape[1]:
+        return None
+    origin = Origin((slice(0, len(X)),), (len(X),))
+    return Segment(X, NO_VECTOR, origin, range(len(X)), model.nan_policy == "omit").get_labels(centers)
