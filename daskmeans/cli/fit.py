@@ -7,7 +7,7 @@ from typer import Option
 from daskmeans.cli.inputs import InputOptions, SourceArgument, WeightsOption
 from daskmeans.cli.outputs import ModelOutputs
 from daskmeans.cli.parameters import ParameterOptions
-from daskmeans.cli.printing import Printer
+from daskmeans.cli.printing import Printer, report_progress
 from daskmeans.cli.scheduling import ClusterOptions
 from daskmeans.cli.summary import print_results, summarize_columns
 
@@ -32,6 +32,6 @@ def run_fit(
     checkpoint = {"--checkpoint": parameters.checkpoint} if parameters.checkpoint else {}
     writer = outputs.open_writer(inputs, n_clusters, selection.identifiers, checkpoint)
     printer.print_fields(summarize_columns(inputs.source))
-    with cluster.connect():
+    with cluster.connect(), report_progress(parameters.verbose):
         outputs.write(writer, model.fit(inputs))
     print_results(printer, model, inputs.source, outputs.paths)

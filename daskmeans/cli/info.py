@@ -13,6 +13,7 @@ from daskmeans.cli.summary import describe_model, list_columns, print_model, sum
 from daskmeans.reports.text import format_parameters
 
 if TYPE_CHECKING:
+    from daskmeans.algorithms.fitting import FitPlan
     from daskmeans.points.memory_plan import MemoryPlan
 
 
@@ -48,11 +49,11 @@ def run_info(
     description = describe_source(source) | {"columns": list_columns(source.feature_names)}
     report_source(printer, description, summarize_columns(source))
     if n_clusters is not None:
-        from daskmeans.points.memory_plan import plan_memory
+        from daskmeans.estimators.planning import plan_default_fit
 
         with cluster.connect() as client:
-            memory_plan = plan_memory(source, n_clusters, client)
-        description |= {"memory_plan": report_plan(printer, memory_plan)}
+            fit_plan, memory_plan = plan_default_fit(source, n_clusters, client)
+        description |= report_passes(printer, fit_plan) | {"memory_plan": report_plan(printer, memory_plan)}
     printer.print_json(description)
 
 
@@ -108,6 +109,14 @@ def report_source(printer: Printer, description: dict[str, Any], columns: dict[s
         title, key = ("rows", "row_count") if "n_samples" in description else ("length", "length")
         printer.print_fields({"Files": f"{len(files):,}, in this order"})
         printer.print_table([title, "file"], ([file[key], file["path"]] for file in files))
+
+
+def report_passes(printer: Printer, plan: FitPlan) -> dict[str, Any]:
+    text = "as many as convergence takes" if plan.pass_count is None else f"about {plan.pass_count:.2g}"
+    if plan.max_pass_count != plan.pass_count:
+        text += f", or {plan.max_pass_count:.2g} if the rows are sorted or grouped"
+    printer.print_fields({"Passes": text})
+    return {"n_passes": plan.pass_count, "max_passes": plan.max_pass_count}
 
 
 def report_plan(printer: Printer, plan: MemoryPlan) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typer import BadParameter
 from daskmeans.cli.inputs import ModelArgument, QueryOptions, SourceArgument
 from daskmeans.cli.outputs import RowOutputs
 from daskmeans.cli.parameters import RandomStateOption, VerboseOption
-from daskmeans.cli.printing import Printer
+from daskmeans.cli.printing import Printer, report_progress
 from daskmeans.cli.scheduling import ClusterOptions
 from daskmeans.cli.summary import print_outputs, summarize_columns
 from daskmeans.reports.text import summarize_rows
@@ -34,7 +34,7 @@ def run_predict(
     model = KMeans.load(model_path).set_params(verbose=verbose)
     inputs = selection.open_inputs(model, source)
     writer = outputs.open_writer(inputs, len(model.cluster_centers_), selection.identifiers, {"MODEL": model_path})
-    with cluster.connect():
+    with cluster.connect(), report_progress(verbose):
         counts = writer.write(model, random_state=random_state)
     printer.print_fields(summarize_columns(inputs.source) | summarize_rows(inputs.source.row_count, *counts))
     description = {"n_samples": inputs.source.row_count}

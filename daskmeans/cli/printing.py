@@ -3,12 +3,19 @@
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
 
+from daskmeans.progress import show_progress
 from daskmeans.reports.text import escape_text, format_value
+
+
+def report_progress(is_verbose: bool) -> AbstractContextManager[Any]:
+    """Return the context in which all passes of a command share one progress display."""
+    return show_progress() if is_verbose else nullcontext()
 
 
 def print_notice(message: str) -> None:

@@ -8,7 +8,7 @@ from typer import Option
 from daskmeans.cli.inputs import InputOptions, SourceArgument, WeightsOption
 from daskmeans.cli.outputs import ModelOutputs
 from daskmeans.cli.parameters import SharedParameterOptions
-from daskmeans.cli.printing import Printer
+from daskmeans.cli.printing import Printer, report_progress
 from daskmeans.cli.scheduling import ClusterOptions
 from daskmeans.cli.summary import print_results, summarize_columns
 
@@ -60,7 +60,7 @@ def run_select_k(
     writer = outputs.open_writer(inputs, min(candidates[-1], inputs.source.row_count), selection.identifiers)
     printer.print_fields(summarize_columns(inputs.source))
     keywords |= {"criterion": criterion, "silhouette_sample_size": silhouette_sample_size}
-    with cluster.connect():
+    with cluster.connect(), report_progress(parameters.verbose):
         result = select_n_clusters(inputs, candidates, **keywords)
         outputs.write(writer, result.model, result)
     printer.print_text(str(result))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from daskmeans.cli.inputs import ModelArgument, QueryOptions, SourceArgument, WeightsOption
 from daskmeans.cli.outputs import ModelOutputs
 from daskmeans.cli.parameters import VerboseOption
-from daskmeans.cli.printing import Printer
+from daskmeans.cli.printing import Printer, report_progress
 from daskmeans.cli.scheduling import ClusterOptions
 from daskmeans.cli.summary import print_results, summarize_columns
 
@@ -41,7 +41,7 @@ def run_update(
         in_place = {"MODEL": model_path} if outputs.model is None else {}
         writer = outputs.open_writer(inputs, model.n_clusters, selection.identifiers, in_place)
         printer.print_fields(summarize_columns(inputs.source))
-        with cluster.connect():
+        with cluster.connect(), report_progress(verbose):
             outputs.write(writer, model.partial_fit(inputs))
         if in_place:
             model.set_params(**saved_parameters).save(model_path)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from daskmeans.algorithms.checkpoint import NO_CHECKPOINT
-from daskmeans.algorithms.fitting import Settings, standardize_points
+from daskmeans.algorithms.fitting import Settings, plan_fit, standardize_points
 from daskmeans.algorithms.lloyd import Clustering
 from daskmeans.algorithms.online import update_scale
 from daskmeans.assignment.centers import Centers
@@ -19,11 +19,12 @@ from daskmeans.estimators.frame_results import is_dask_frame, map_frame
 from daskmeans.estimators.initial_centers import check_centers
 from daskmeans.estimators.inputs import Inputs, clarify_errors, open_query_inputs, open_training_inputs
 from daskmeans.estimators.parameters import resolve_seed
+from daskmeans.estimators.planning import build_default_settings
 from daskmeans.estimators.resume import open_checkpoint
 from daskmeans.io.provenance import mark_labels
 from daskmeans.io.source import Source
 from daskmeans.points.base import Points
-from daskmeans.points.factory import open_points
+from daskmeans.points.factory import open_points, plan_blocks
 from daskmeans.points.row_maps import (
     ASSIGNMENT_DTYPE,
     COUNTED_LABEL_DTYPE,
@@ -83,8 +84,9 @@ class Job:
     def _map_frame_labels(self, centers: Centers) -> Any:
         return map_frame(self.source, RowMap(fill_assignments, centers, COUNTED_LABEL_DTYPE), "label", self.omits_nan)
 
-    def _open_points(self, metric: Metric, n_clusters: int, *, is_reused: bool) -> Points:
-        return open_points(self.source, self.inputs.weights, metric, n_clusters, self.omits_nan, is_reused=is_reused)
+    def _open_points(self, metric: Metric, n_clusters: int, *, is_reused: bool, client_bytes: float = 0) -> Points:
+        arguments = self.source, self.inputs.weights, metric, n_clusters, self.omits_nan
+        return open_points(*arguments, is_reused=is_reused, client_bytes=client_bytes)
 
 
 class FitJob(Job):
@@ -104,20 +106,23 @@ class FitJob(Job):
 
     @contextmanager
     def open_points(
-        self, n_clusters: int, settings: Settings | None = None, *, is_batch: bool = False
+        self, n_clusters: int, settings: Settings | None = None, *, is_batch: bool = False, max_clusters: int = 0
     ) -> Iterator[Points]:
         """Yield the rows under the model's metric, scale and feature weights.
 
-        With `settings`, the model's `checkpoint` applies, unless the rows are one batch of a stream.
+        With `settings`, the model's `checkpoint` applies, unless the rows are one batch of a stream. Without
+        them, the memory is planned for a default search for `max_clusters` or else `n_clusters`.
         """
         model = self.model
         is_checkpointed = settings is not None and not is_batch and model.checkpoint is not None
+        planned = settings or build_default_settings(max_clusters or n_clusters, model.tol)
         with self.monitor():
             self._select_features(settings)
+            client_bytes = plan_fit(plan_blocks(self.source, planned.n_clusters), planned).client_bytes
             metric = build_metric(model.metric, None, self.feature_weights)
             with (
                 notices.explain_lack_of_rows(self.source),
-                self._open_points(metric, n_clusters, is_reused=True) as points,
+                self._open_points(metric, n_clusters, is_reused=True, client_bytes=client_bytes) as points,
             ):
                 if metric.is_euclidean and not model.standardize and self.feature_weights is None:
                     notices.warn_of_dominant_feature(self.source, points)

@@ -20,6 +20,7 @@ from daskmeans.points.base import NO_ROWS_MESSAGE, Points
 _DOMINANT_SHARE = 0.9
 # More named features than this are measurements of one kind, such as genes, and not columns with their own units.
 _MAX_COMPARED_FEATURES = 256
+_MIN_SAMPLED_BLOCKS = 400  # The sample reads eight blocks of a streamed source, which is then 2% of a pass.
 _LISTED_FEATURE_COUNT = 5
 
 logger = logging.getLogger("daskmeans")
@@ -30,7 +31,10 @@ def warn_of_dominant_feature(source: Source, points: Points) -> None:
     names = source.feature_names or ()
     if not 2 <= len(names) <= _MAX_COMPARED_FEATURES or source.is_sparse or get_vector_column(names):
         return
-    variances = estimate_variances(points)
+    if not points.is_cached and points.plan.block_count < _MIN_SAMPLED_BLOCKS:
+        return
+    rows_read, variances = points.log.rows_read, estimate_variances(points)
+    points.log.rows_read = rows_read  # ``n_passes_`` is the same under any memory limit.
     if variances.max() > _DOMINANT_SHARE * variances.sum():
         logger.warning(
             "Column %r holds about %.0f%% of the variance, so the other columns hardly affect the clusters. "

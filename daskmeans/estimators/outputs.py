@@ -87,6 +87,7 @@ class OutputWriter:
         if outputs.model is not None:
             save_model(model, outputs.model, overwrite=outputs.overwrite, inputs=self.inputs.values)
         job = QueryJob(model, self.inputs)
+        parameters.check_nearest_count(outputs.n_nearest, len(job.centers))  # The fit may have chosen the number.
         if outputs.labels is not None or outputs.centers is not None:
             with job.monitor():
                 counts = self._results.write(model.cluster_centers_.copy(), *self._assign_rows(job, labels))

@@ -225,7 +225,7 @@ def select_n_clusters(
     parameters.check_cluster_count(counts[-1], source, "max(candidates)")
     parameters.check_center_values(sum(counts), source, "sum(candidates)")
     # A pass holds the centers and the sums of all candidates, so the memory plan counts them all.
-    with job.open_points(sum(counts)) as points:
+    with job.open_points(sum(counts), max_clusters=counts[-1]) as points:
         clusterings = run_sweep(points, counts, float(tol), job.seed)
         parameters.check_total_weight(clusterings[0].statistics)
         score = partial(score_clusterings, points, sample_size=sample_size, seed=derive_seed(job.seed, "silhouette"))

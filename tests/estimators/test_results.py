@@ -108,6 +108,19 @@ def test_written_labels_keep_their_columns(tmp_path, request, scheduler):
         model.write_labels(pattern, tmp_path / "part-3.parquet", overwrite=True)
 
 
+def test_empty_shard(tmp_path):
+    frame = pd.DataFrame({"x": X[:, 0], "y": X[:, 1]})
+    frame[:0].to_parquet(path := tmp_path / "empty.parquet")
+    model = KMeans(3).fit(frame)
+    centers = model.cluster_centers_.copy()
+    assert (model.find_exemplars(path)[0] == -1).all()
+    assert len(model.sample_clusters(path, 3)) == model.score(path) == 0
+    model.write_labels(path, tmp_path / "labels.parquet", distances=True, n_nearest=2)
+    assert len(pd.read_parquet(tmp_path / "labels.parquet")) == 0
+    assert_array_equal(model.partial_fit(path).cluster_centers_, centers)
+    assert model.cluster_sizes_.sum() == len(X)
+
+
 def test_labels_of_a_shuffled_dask_frame_are_assignable():
     frame = pd.DataFrame({"customer_id": np.arange(len(X)), "x": X[:, 0], "y": X[:, 1]})
     lazy = dd.from_pandas(frame, npartitions=4).shuffle("customer_id")
