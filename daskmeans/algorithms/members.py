@@ -4,6 +4,7 @@ Both keep the rows with the lowest keys, which are costs or counter-based draws.
 neither the blocks nor the order of merging affects the result.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -92,10 +93,17 @@ def _draw_members(segment: Segment, argument: tuple[Centers, int, int]) -> Membe
     return Members.from_rows(candidates, np.full(len(centers), np.inf), limit)
 
 
+def _collect_members(points: Points, name: str, select: Callable[..., Members], argument: tuple) -> Members:
+    """Merge ``select(segment, argument)`` of all segments. `argument` starts with the centers and the limit."""
+    if points.row_count:
+        return points.map_reduce(Reduction(name, select, Members.merge, argument, is_gathered=True))
+    no_rows = _Candidates(np.empty(0, np.int32), np.empty(0), np.empty(0, np.int64))
+    return Members.from_rows(no_rows, np.full(len(argument[0]), np.inf), argument[1])
+
+
 def find_exemplars(points: Points, centers: Centers, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the indices and the distances of each cluster's `n_rows` nearest rows; see ``Members.to_table``."""
-    reduction = Reduction("exemplars", _find_nearest_members, Members.merge, (centers, n_rows), is_gathered=True)
-    indices, costs = points.map_reduce(reduction).to_table()
+    indices, costs = _collect_members(points, "exemplars", _find_nearest_members, (centers, n_rows)).to_table()
     return indices, centers.metric.convert_to_distances(costs)
 
 
@@ -104,5 +112,4 @@ def sample_clusters(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the sorted indices and the labels of a uniform sample, without replacement, of each cluster's rows."""
     argument = centers, min(rows_per_cluster, points.row_count), seed
-    reduction = Reduction("cluster sample", _draw_members, Members.merge, argument, is_gathered=True)
-    return points.map_reduce(reduction).list_rows()
+    return _collect_members(points, "cluster sample", _draw_members, argument).list_rows()

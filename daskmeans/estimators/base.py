@@ -113,7 +113,7 @@ class CenterModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         """Return the negative weighted inertia of `X`, so that higher is better. `y` is ignored."""
         job = QueryJob(self, X, sample_weight)
         with job.open_points() as points:
-            return -points.compute_statistics(job.centers, "score").inertia
+            return -points.compute_statistics(job.centers, "score").inertia if points.row_count else 0.0
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fit the model and return ``labels_``."""

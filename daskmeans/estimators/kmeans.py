@@ -229,6 +229,9 @@ class KMeans(CallbackSupportMixin, CenterModel):
             query = QueryJob(self, X, sample_weight)
             if (count := len(query.centers)) != self.n_clusters:
                 raise ValueError(f"n_clusters={self.n_clusters}, but the model has {count} centers. Call 'fit'.")
+            if not query.source.row_count:  # an empty shard
+                self.labels_, self.inertia_ = query.compute_labels(), 0.0
+                return self
             with query.open_points(is_reused=True) as points:
                 self._update_centers(query, points, query.rescale_centers(points), is_first=False)
             return self
