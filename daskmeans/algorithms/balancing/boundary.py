@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from daskmeans.algorithms.seeds import derive_seed
 from daskmeans.assignment.candidates import Candidates, MovedRows
 from daskmeans.assignment.centers import Centers
 from daskmeans.kernels.balancing.candidates import rank_margins
@@ -77,6 +78,7 @@ class Labeling(NamedTuple):
     centers: Centers
     moved_rows: MovedRows
     quantiles: np.ndarray
+    demands: np.ndarray  # per cluster: in proportion to these, rows draw a random candidate
 
 
 def estimate_quantiles(candidates: Candidates, multiplicities: np.ndarray, n_clusters: int) -> np.ndarray:
@@ -101,10 +103,11 @@ def _choose_threshold(fraction: float) -> float:
 
 
 def _scan_segment(segment: Segment, request: tuple[Labeling, Boundary, int, bool]) -> Scan:
-    (centers, moved_rows, quantiles), boundary, seed, with_labels = request
+    (centers, moved_rows, quantiles, demands), boundary, seed, with_labels = request
     indices, candidates = segment.get_indices(), Candidates.allocate(len(segment), len(centers))
     # A random candidate connects the clusters between which no row is undecided.
-    random_labels = (draw_uniforms(seed + 1, indices) * len(centers)).astype(np.int32)
+    table = demands.cumsum().searchsorted(np.linspace(0, demands.sum(), 16 * len(centers), endpoint=False), "right")
+    random_labels = table.astype(np.int32)[(draw_uniforms(derive_seed(seed), indices) * len(table)).astype(np.intp)]
     candidates.fill(segment.rows, indices, centers, random_labels)
     labels, ranks = candidates.labels[:, 0].copy(), rank_margins(*candidates, np.require(quantiles, None, "W"))
     ranks[moved_rows.relabel_rows(indices, labels)] = np.inf

@@ -32,7 +32,7 @@ class PassState(NamedTuple):
 
     Attributes
     ----------
-    duals, quantiles, moved_rows
+    duals, quantiles, demands, moved_rows
         The labeling of the next pass.
     correction_count
         The passes since the centers last moved.
@@ -50,6 +50,7 @@ class PassState(NamedTuple):
     duals: Duals
     best_duals: Duals
     quantiles: np.ndarray
+    demands: np.ndarray
     moved_rows: MovedRows = NO_MOVED_ROWS
     history: tuple[tuple[float, float], ...] = ()
     correction_count: int = 0
@@ -73,6 +74,7 @@ class PassState(NamedTuple):
             duals,
             best,
             arrays["quantiles"],
+            arrays["demands"],
             MovedRows(arrays["indices"], arrays["labels"]),
             tuple(map(tuple, arrays["history"].tolist())),
             **{name: array.item() for name, array in arrays.items() if not array.ndim},
@@ -83,7 +85,7 @@ def estimate_state(sample: BoundedSample, solution: Solution) -> PassState:
     """Return the state with the centers of `solution`, and the offsets that are optimal for them on the `sample`."""
     (clustering, duals, *_), candidates = sample.optimize_labels(solution)
     quantiles = estimate_quantiles(candidates, np.ones(len(sample), np.int32), sample.n_clusters)
-    return PassState(clustering.centers, duals, duals, quantiles)
+    return PassState(clustering.centers, duals, duals, quantiles, np.ones(sample.n_clusters, np.int64))
 
 
 def _transfer_totals(statistics: Statistics, rows: BoundaryRows, routing: Routing, offsets: np.ndarray) -> Statistics:
@@ -112,6 +114,12 @@ def _choose_offsets(duals: Duals, routing: Routing, multiplicities: np.ndarray) 
     factors = np.where(routing.counts[is_moved, -1], max(len(duals.offsets) - CANDIDATE_COUNT, 1), 1)
     unseen_count, moved_count = int((multiplicities[is_moved] * factors - 1).sum()), int(is_moved.sum())
     return (routing.duals.offsets, unseen_count) if unseen_count <= moved_count else (duals.offsets, moved_count)
+
+
+def _count_demands(sizes: np.ndarray, limits: tuple[int, int]) -> np.ndarray:
+    """Return the rows that each cluster lacks or, if the surplus of others exceeds those, that it can take."""
+    deficits, surpluses = np.maximum(limits[0] - sizes, 0), np.maximum(sizes - limits[1], 0)
+    return deficits if deficits.sum() >= surpluses.sum() else np.maximum(limits[1] - sizes, 0)
 
 
 def _keep_labels(points: Points, parts: list[RowValues], moved_rows: MovedRows, centers: Centers) -> None:
@@ -145,7 +153,7 @@ class BoundedPasses(NamedTuple):
     def _run_pass(self, state: PassState) -> PassState | Clustering:
         centers, duals, limits = state.centers, state.duals, self.bounds.scale_limits(self.row_count, self.row_count)
         seed = derive_seed(self.seed, len(state.history), state.correction_count)
-        labeling = Labeling(centers.apply_offsets(duals.offsets), state.moved_rows, state.quantiles)
+        labeling = Labeling(centers.apply_offsets(duals.offsets), state.moved_rows, state.quantiles, state.demands)
         scan = scan_boundary(self.points, labeling, self.row_count, seed)
         statistics, (rows, multiplicities) = scan.get_statistics(), scan.collected.join_rows()
         if statistics.sizes.sum() != self.row_count:
@@ -164,8 +172,10 @@ class BoundedPasses(NamedTuple):
                 statistics = _transfer_totals(statistics, rows, routing, duals.offsets)
                 history = (*state.history, (statistics.inertia, clustering.gain))
                 return Clustering(balanced, statistics, clustering.update, history)
-            if state.is_forced:  # The random candidates of the next pass reach the clusters that still have room.
-                return state._replace(moved_rows=moved_rows)
+            if state.is_forced:
+                quantiles = estimate_quantiles(rows.candidates, multiplicities, len(centers))
+                demands = _count_demands(routing.sizes, limits)
+                return state._replace(quantiles=quantiles, demands=demands, moved_rows=moved_rows)
         routing = solve_transport(rows.candidates, multiplicities, statistics.sizes, duals, limits)
         imbalance = max(int(routing.counts[:, 1:].sum()), self.bounds.count_violations(statistics.sizes) // 2)
         quantiles = estimate_quantiles(rows.candidates, multiplicities, len(centers))
