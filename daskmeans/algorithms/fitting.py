@@ -7,7 +7,7 @@ import numpy as np
 
 from daskmeans.algorithms.auto.driver import run_auto
 from daskmeans.algorithms.auto.schedule import plan_schedule
-from daskmeans.algorithms.balancing.driver import BoundedRun
+from daskmeans.algorithms.balancing.driver import BoundedRun, estimate_bounded_bytes
 from daskmeans.algorithms.balancing.sizes import SizeBounds
 from daskmeans.algorithms.checkpoint import Checkpoint
 from daskmeans.algorithms.hartigan import run_hartigan
@@ -60,6 +60,9 @@ class FitPlan(NamedTuple):
 
 
 def plan_fit(plan: BlockPlan, settings: Settings) -> FitPlan:
+    if settings.size_bounds is not None:
+        client_bytes = plan_fit(plan, settings._replace(size_bounds=None)).client_bytes
+        return FitPlan(None, None, max(client_bytes, estimate_bounded_bytes(plan.shape, settings.n_clusters)))
     shape, n_clusters, is_seeded = plan.shape, settings.n_clusters, isinstance(settings.init, str)
     center_bytes = 8 * n_clusters * shape.feature_count
     gathered_bytes = 0 if plan.is_in_memory else shape.row_count * shape.row_bytes

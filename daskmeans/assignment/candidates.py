@@ -111,10 +111,6 @@ class BalancedCenters(Centers):
         moved_rows = MovedRows(arrays["indices"], arrays["labels"])
         return cls(centers.apply_offsets(arrays["label_offsets"]), arrays["offsets"], moved_rows)
 
-    def drop_index_rules(self) -> Centers:
-        """Return the centers for rows of any other input."""
-        return self.labeling.apply_offsets(np.array(self.offsets))
-
     def compute_labels(self, rows: Rows, indices: np.ndarray) -> np.ndarray:
         """Return the labels of the `rows` at the sorted global `indices`, and -1 for invalid rows."""
         candidates = Candidates.allocate(len(indices), len(self))

@@ -18,9 +18,10 @@ from daskmeans.points.base import Points, Reduction
 from daskmeans.points.scans import RowValues, Scan, encode_labels
 from daskmeans.points.segment import Segment
 
-BOUNDARY_ROWS = 2**20  # expected, at 80 bytes each; enough to correct 67 million rows from a sample of as many
-_MIN_ROWS_PER_CLUSTER = 32  # Beyond 32,768 clusters, the boundary grows with their number.
-_LIMIT_FACTOR = 1.5  # of the expected rows; outdated quantiles can select more
+# The expected count, at 72 bytes each. Of 2**26 rows in 64 clusters it is three times the sample's standard error.
+BOUNDARY_ROWS = 3 * 2**19
+_MIN_ROWS_PER_CLUSTER = 32  # With very many clusters, the boundary grows with their number.
+_LIMIT_FACTOR = 1.25  # of the expected rows; outdated quantiles can select more
 _LEVEL_COUNT = 24  # quantiles per cluster, down to the fraction 2**-24
 _THRESHOLD_STEP = 0.75  # lowers a threshold that selects too many rows
 
@@ -66,9 +67,10 @@ class Boundary(NamedTuple):
 
     def join_rows(self) -> tuple[BoundaryRows, np.ndarray]:
         """Return the rows in index order, and the count of rows that each stands for. It empties `pieces`."""
-        rows = BoundaryRows(*map(np.concatenate, zip(*self.pieces, strict=True)))
+        fields = list(zip(*self.pieces, strict=True))
         self.pieces.clear()
-        rows = rows.select(rows.indices.argsort(kind="stable"))
+        order = np.concatenate(fields[0]).argsort(kind="stable")
+        rows = BoundaryRows(*(np.concatenate(fields.pop(0))[order] for _ in BoundaryRows._fields))
         return rows, np.maximum(np.rint(rows.ranks / np.float64(self.threshold)), 1).astype(np.int32)
 
 
@@ -92,6 +94,10 @@ def estimate_quantiles(candidates: Candidates, multiplicities: np.ndarray, n_clu
             counts = np.append(0, multiplicities[rows].cumsum())
             quantiles[cluster] = np.interp(fractions * counts[-1], counts, np.append(0, margins[rows]))
     return quantiles
+
+
+def count_boundary_rows(n_clusters: int) -> int:
+    return max(BOUNDARY_ROWS, _MIN_ROWS_PER_CLUSTER * n_clusters)
 
 
 def _choose_threshold(fraction: float) -> float:
@@ -122,7 +128,7 @@ def _scan_segment(segment: Segment, request: tuple[Labeling, Boundary, int, bool
 
 def scan_boundary(points: Points, labeling: Labeling, row_count: int, seed: int) -> Scan:
     """Return the statistics, the ``Boundary`` and, if `points` keep them, the labels of `row_count` valid rows."""
-    expected_count = max(BOUNDARY_ROWS, _MIN_ROWS_PER_CLUSTER * len(labeling.centers))
+    expected_count = count_boundary_rows(len(labeling.centers))
     # The initial threshold of 2 keeps all rows, whatever the rounding of their priorities.
     threshold = 2.0 if row_count <= expected_count else _choose_threshold(expected_count / row_count)
     request = labeling, Boundary([], threshold, int(_LIMIT_FACTOR * expected_count)), seed, points.keeps_labels

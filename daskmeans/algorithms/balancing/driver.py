@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from daskmeans.algorithms.balancing.boundary import count_boundary_rows
 from daskmeans.algorithms.balancing.sample import BoundedSample, Solution
 from daskmeans.algorithms.balancing.search import reallocate_centers, search_swaps
 from daskmeans.algorithms.balancing.sizes import SizeBounds
@@ -23,9 +24,11 @@ from daskmeans.kernels.random import draw_uniforms
 from daskmeans.points.base import Points, Reduction
 from daskmeans.points.local import assign_rows
 from daskmeans.points.segment import Segment
-from daskmeans.rows import RowSet, concatenate_row_sets
+from daskmeans.rows import RowSet, RowShape, concatenate_row_sets
 
-MAX_SAMPLE_ROWS = 2**20  # A row takes about 150 bytes in the transportation problem.
+MAX_SAMPLE_ROWS = 2**20
+_PROBLEM_ROW_BYTES = 256  # a row's candidates and moves in the transportation problem
+_CENTER_COPIES = 16  # centers, totals, updates and packed forms of the unbounded, the current and a trial solution
 _MAX_SAMPLE_BYTES = 192 * 2**20  # of rows; joining the pieces doubles it briefly
 _MIN_SAMPLE_ROWS_PER_CENTER = 4
 _RANGE_COUNT, _MAX_RANGE_FRACTION = 32, 0.1  # Ranges replace a pass only if they skip most blocks.
@@ -34,11 +37,23 @@ _MAX_RANGE_DEVIATIONS = 5  # of the chi-squared statistic of the ranges' cluster
 _SEARCH_ROWS_PER_CENTER, _MIN_SEARCH_ROWS = 100, 1000
 _LEVEL_FACTOR = 4  # between the row counts of successive samples
 _LEVEL_TOLERANCE = 0.01  # of k / rows: converging beyond a fraction of the sampling error gains nothing
-_MAX_LEVEL_ITERATIONS = 100
+_MIN_LEVEL_TOLERANCE, _MAX_LEVEL_ITERATIONS = 1e-5, 100
 _MIN_SEARCH_ITERATIONS, _MAX_SEARCH_ITERATIONS = 20, 300
 _SAMPLE_TOLERANCE_FACTOR = 0.3  # of tol: under bounds, slow convergence hides gains of many times the next one
 _PASS_TOLERANCE_FACTOR = 5  # of tol, for "auto": an update costs up to two passes
 _SEPARATION = 1e-6  # of the mean cost: far above the perturbation of scores
+
+
+def _count_sample_rows(shape: RowShape, n_clusters: int) -> int:
+    affordable_count = min(MAX_SAMPLE_ROWS, int(_MAX_SAMPLE_BYTES / shape.row_bytes))
+    return max(affordable_count, _MIN_SAMPLE_ROWS_PER_CENTER * n_clusters)
+
+
+def estimate_bounded_bytes(shape: RowShape, n_clusters: int) -> float:
+    """Return the client's memory for the sample, the transportation problem and the centers."""
+    sample_bytes = min(_count_sample_rows(shape, n_clusters), shape.row_count) * shape.row_bytes
+    problem_bytes = min(count_boundary_rows(n_clusters), shape.row_count) * _PROBLEM_ROW_BYTES
+    return sample_bytes + max(sample_bytes, problem_bytes) + _CENTER_COPIES * 8 * n_clusters * shape.feature_count
 
 
 class BoundedRun(NamedTuple):
@@ -65,8 +80,7 @@ class BoundedRun(NamedTuple):
             checkpoint.save(**unbounded.pack())
         self.points.latest_labels = None
         row_count = int(unbounded.statistics.sizes.sum())
-        affordable_count = min(MAX_SAMPLE_ROWS, int(_MAX_SAMPLE_BYTES / self.points.shape.row_bytes))
-        sample_count = max(affordable_count, _MIN_SAMPLE_ROWS_PER_CENTER * len(unbounded.centers))
+        sample_count = _count_sample_rows(self.points.shape, len(unbounded.centers))
         if row_count <= sample_count:
             return self._fit_in_memory(unbounded, row_count)
         return self._fit_by_passes(unbounded, row_count, sample_count, checkpoint.enter("passes"))
@@ -98,7 +112,8 @@ class BoundedRun(NamedTuple):
             is_searched = self.may_swap and level == 0
             solution = sample.assign(reallocate_centers(sample, centers, self.seed) if is_searched else centers, duals)
             if self.is_automatic and (is_searched or count < row_count):
-                solution = sample.run_lloyd(solution, _MAX_LEVEL_ITERATIONS, _LEVEL_TOLERANCE * n_clusters / count)
+                tol = max(_LEVEL_TOLERANCE * n_clusters / count, _MIN_LEVEL_TOLERANCE)
+                solution = sample.run_lloyd(solution, _MAX_LEVEL_ITERATIONS, tol)
                 if is_searched:
                     solution = search_swaps(sample, solution, _count_search_iterations(count, total), self.seed)
                 centers = solution.clustering.get_updated_centers()
@@ -137,6 +152,7 @@ class BoundedRun(NamedTuple):
             state = PassState.unpack(arrays, points)
         else:
             state = estimate_state(get_sample(), self._fit_levels(get_sample(), row_count, centers))
+            get_sample.cache_clear()  # Only data with many duplicates need it again.
         tol = self.tol * (_PASS_TOLERANCE_FACTOR if self.is_automatic else 1)
         passes = BoundedPasses(points, row_count, self.bounds, get_sample, self.max_iter, tol, self.seed, self.observe)
         return passes.run(state, checkpoint)

@@ -17,8 +17,7 @@ class SizeBounds(NamedTuple):
         for name, value, least in ("min_cluster_size", min_cluster_size, 0), ("max_cluster_size", max_cluster_size, 1):
             is_integer = isinstance(value, Integral) and not isinstance(value, bool)
             if value is not None and not (is_integer and value >= least):
-                error_type = ValueError if is_integer else TypeError
-                raise error_type(f"{name} must be None or an integer of at least {least}, but is {value!r}.")
+                raise ValueError(f"{name} must be None or an integer of at least {least}, but is {value!r}.")
         if max_cluster_size is None:
             return cls(int(min_cluster_size), None) if min_cluster_size else None
         if (min_cluster_size or 0) > max_cluster_size:
