@@ -58,6 +58,8 @@ class ParameterOptions(SharedParameterOptions):
         ),
     ] = "k-means||"
     algorithm: Annotated[str, Option(metavar="NAME", help="auto, lloyd or hartigan.")] = "auto"
+    min_cluster_size: Annotated[int | None, Option(metavar="ROWS", help="Least row count of a cluster.")] = None
+    max_cluster_size: Annotated[int | None, Option(metavar="ROWS", help="Greatest row count of a cluster.")] = None
     n_init: Annotated[str, Option(metavar="N|auto", help="Number of restarts; the lowest inertia wins.")] = "auto"
     max_iter: Annotated[int, Option(metavar="N", help="Maximum number of iterations.")] = 300
     checkpoint: Annotated[

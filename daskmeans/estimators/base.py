@@ -39,6 +39,9 @@ class CenterModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
     columns: Any = None
     exclude: Any = ()
     feature_weights: Any = None
+    min_cluster_size: int | None = None
+    max_cluster_size: int | None = None
+    cluster_offsets_: np.ndarray | None = None
     feature_shape_: tuple[int, ...] = ()
     feature_coordinates_: Coordinates | None = None
     feature_units_: str | None = None
@@ -180,7 +183,7 @@ class CenterModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         n_rows = parameters.check_exemplar_count(n_rows, len(get_centers(self)), "n_rows")
         job = QueryJob(self, X)
         with job.open_points() as points:
-            return members.find_exemplars(points, job.centers, n_rows)
+            return members.find_exemplars(points, job.get_member_centers(), n_rows)
 
     def sample_clusters(self, X: Any, rows_per_cluster: int, *, random_state: Any = None) -> np.ndarray:
         """Return the sorted positions of a uniform sample of each cluster's rows, from one pass over `X`.
@@ -191,7 +194,7 @@ class CenterModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         rows_per_cluster = parameters.check_integer("rows_per_cluster", rows_per_cluster, 1)
         seed, job = parameters.resolve_seed(random_state), QueryJob(self, X)
         with job.open_points() as points:
-            return members.sample_clusters(points, job.centers, rows_per_cluster, seed)[0]
+            return members.sample_clusters(points, job.get_member_centers(), rows_per_cluster, seed)[0]
 
     def to_xarray(self) -> xr.Dataset:
         """Return ``label``, ``center`` and ``size`` with the source's coordinates and the dimension ``cluster``.

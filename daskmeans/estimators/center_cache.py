@@ -114,7 +114,7 @@ def _copy_scales(model: Any) -> tuple[Any, ...]:
     )
 
 
-def _pack_centers(values: np.ndarray, metric_name: str, scales: tuple[Any, ...]) -> PackedCenters:
+def _pack_centers(values: np.ndarray, metric_name: str, scales: tuple[Any, ...], offsets: Any) -> PackedCenters:
     features = None
     if values.ndim != 2 or not values.size:
         raise ValueError(f"cluster_centers_ must have shape (n_clusters, n_features); got {values.shape}.")
@@ -123,7 +123,11 @@ def _pack_centers(values: np.ndarray, metric_name: str, scales: tuple[Any, ...])
         values, scales = values[:, features], tuple(None if each is None else each[features] for each in scales)
         if not (values.size and np.isfinite(values).all()):
             raise ValueError("cluster_centers_ must be finite, except for features that are NaN in every center.")
-    return PackedCenters(Centers(values.copy(), build_metric(metric_name, *scales)), features)
+    if offsets is not None:
+        offsets = np.array(offsets, np.float64)
+        if offsets.shape != (len(values),) or not np.isfinite(offsets).all():
+            raise ValueError(f"cluster_offsets_ must be None or {len(values)} finite values, one per center.")
+    return PackedCenters(Centers(values.copy(), build_metric(metric_name, *scales), offsets=offsets), features)
 
 
 def _is_packed(values: np.ndarray, packed: PackedCenters) -> bool:
@@ -147,6 +151,7 @@ def get_packed_centers(model: Any) -> PackedCenters:
         packed.centers.metric.name == model.metric
         and _has_same_values(cache.scales[0], model.scale_)
         and _has_same_values(cache.scales[1], model.feature_weights_)
+        and _has_same_values(packed.centers.offsets, model.cluster_offsets_)
     ):
         packed = None
     if packed is not None and cache.verified_count == access_count:
@@ -155,7 +160,7 @@ def get_packed_centers(model: Any) -> PackedCenters:
     stored = vars(model)[_ATTRIBUTE]
     if packed is None or not _is_packed(stored, packed):
         scales = _copy_scales(model)
-        packed = _pack_centers(np.asarray(stored, np.float64), model.metric, scales)
+        packed = _pack_centers(np.asarray(stored, np.float64), model.metric, scales, model.cluster_offsets_)
         cache.packed, cache.scales = packed, scales
     if is_exclusive and stored.flags.owndata:
         cache.verified_count = access_count
@@ -172,9 +177,10 @@ def describe_centers(model: Any, centers: Centers, source: Source, weights: np.n
     if weights is not None:
         deviations = deviations * _compute_weight_scales(weights) if model.standardize else None
     arrays = {_ATTRIBUTE: centers.values, "scale_": deviations, "feature_weights_": weights}
+    offsets = {"cluster_offsets_": None if centers.offsets is None else centers.offsets.copy()}
     if source.feature_indices is None:
-        return {name: None if values is None else values.copy() for name, values in arrays.items()}
-    return {
+        return offsets | {name: None if values is None else values.copy() for name, values in arrays.items()}
+    return offsets | {
         name: None if values is None else source.expand_features(values).reshape(*values.shape[:-1], -1).copy()
         for name, values in arrays.items()
     }
@@ -186,7 +192,7 @@ def store_centers(model: Any, centers: Centers, source: Source, weights: np.ndar
     cache = _get_cache(model)
     cache.access_count += 1
     # With an order, ``predict`` would compute bounds that it never uses.
-    is_reusable = centers.order is None and weights is None
+    is_reusable = centers.order is None and centers.offsets is None and weights is None
     cache.packed = PackedCenters(centers, source.feature_indices) if is_reusable else None
     cache.scales = _copy_scales(model)
 

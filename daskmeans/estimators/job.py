@@ -13,6 +13,7 @@ from daskmeans.algorithms.online import update_scale
 from daskmeans.assignment.centers import Centers
 from daskmeans.assignment.metrics import Metric
 from daskmeans.estimators import notices
+from daskmeans.estimators.bounded_labels import restore_label_rules, store_label_rules
 from daskmeans.estimators.center_cache import build_metric, describe_centers, get_packed_centers, store_centers
 from daskmeans.estimators.features import remove_missing_features, resolve_feature_weights, store_features
 from daskmeans.estimators.frame_results import is_dask_frame, map_frame
@@ -68,10 +69,11 @@ class Job:
         """Set the model's fitted attributes, all of which describe `clustering.centers`."""
         model, source, statistics = self.model, self.source, clustering.statistics
         notices.check_omitted_rows(source, statistics, may_lose_most=self.omits_nan or isinstance(self, QueryJob))
-        if is_dask_frame(source):
+        if is_dask_frame(source) and clustering.centers.offsets is None:  # Bounded labels need the rows' positions.
             model.labels_ = self._map_frame_labels(clustering.centers.derive(clustering.centers.values))
         else:
             model.labels_ = self.mark_rows(collect_labels(points, source, clustering.centers), len(clustering.centers))
+        store_label_rules(model, points, clustering.centers)
         store_centers(model, clustering.centers, source, self.feature_weights)
         model.cluster_sizes_, model.cluster_weights_ = statistics.sizes, statistics.weights.copy()
         model.inertia_ = statistics.inertia
@@ -179,6 +181,14 @@ class QueryJob(Job):
         centers = self.centers
         with self.monitor(), self._open_points(centers.metric, len(centers), is_reused=is_reused) as points:
             yield points
+
+    def get_member_centers(self) -> Centers:
+        """Return the centers that define the clusters' members: for the training rows, within the size bounds."""
+        centers = self.centers
+        if "training_checksum_" not in vars(self.model):
+            return centers
+        with self.open_points() as points:
+            return restore_label_rules(self.model, points, centers)
 
     def map_rows(self, fill: Callable[..., None], dtype: Any, *width: int) -> Any:
         """Return one result of ``fill(segment, centers, output)`` per row. It is lazy unless the input is in memory."""

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.callback import CallbackSupportMixin, with_callbacks
 
+from daskmeans.algorithms.balancing.sizes import SizeBounds
 from daskmeans.algorithms.fitting import Settings, run_restarts
 from daskmeans.algorithms.lloyd import Clustering, Observer
 from daskmeans.algorithms.online import choose_stream_centers, update_with_batch
@@ -44,6 +45,9 @@ class KMeans(CallbackSupportMixin, CenterModel):
         memory, and the Euclidean metric.
     metric : {"euclidean", "cosine", "kl"}, default "euclidean"
         The cost of a row: the squared distance, ``1 - cos``, or the generalized Kullback-Leibler divergence.
+    min_cluster_size, max_cluster_size : int, optional
+        Hard bounds on the row count of every cluster in ``labels_``, whatever the weights. They apply to ``fit`` with
+        the algorithms "auto" and "lloyd".
     n_init : int or "auto", default "auto"
         The number of runs, of which the lowest inertia is kept. "auto" is 10 for the two random seedings unless
         ``algorithm="auto"``, and otherwise 1.
@@ -77,11 +81,13 @@ class KMeans(CallbackSupportMixin, CenterModel):
     ----------
     cluster_centers_ : numpy.ndarray of float64, shape (n_clusters, n_features)
     labels_ : numpy.ndarray or dask.array.Array of int32
-        A Dask array unless the input is in memory, and a Dask Series for a Dask DataFrame.
+        A Dask array unless the input is in memory, and a Dask Series for a Dask DataFrame without offsets.
     inertia_ : float
         The weighted sum of the rows' costs.
     cluster_sizes_, cluster_weights_ : numpy.ndarray of shape (n_clusters,)
         The number and the total weight of each cluster's rows.
+    cluster_offsets_ : numpy.ndarray of shape (n_clusters,) or None
+        If size bounds changed the result, what is added to each center's cost before the lowest is chosen.
     scale_ : numpy.ndarray of shape (n_features,) or None
         The standard deviations that `standardize` divides by.
     feature_weights_ : numpy.ndarray of shape (n_features,) or None
@@ -110,6 +116,8 @@ class KMeans(CallbackSupportMixin, CenterModel):
         init: Any = "k-means||",
         algorithm: str = "auto",
         metric: str = "euclidean",
+        min_cluster_size: int | None = None,
+        max_cluster_size: int | None = None,
         n_init: int | str = "auto",
         max_iter: int = 300,
         tol: float = 1e-4,
@@ -127,6 +135,8 @@ class KMeans(CallbackSupportMixin, CenterModel):
         self.init = init
         self.algorithm = algorithm
         self.metric = metric
+        self.min_cluster_size = min_cluster_size
+        self.max_cluster_size = max_cluster_size
         self.n_init = n_init
         self.max_iter = max_iter
         self.tol = tol
@@ -224,6 +234,11 @@ class KMeans(CallbackSupportMixin, CenterModel):
         >>> model.cluster_centers_.ravel().tolist(), model.cluster_sizes_.tolist()
         ([2.0, 12.0], [3, 1])
         """
+        if self._get_size_bounds() is not None:
+            raise ValueError(
+                "partial_fit (daskmeans update) cannot keep min_cluster_size or max_cluster_size, which bound the "
+                "labels of one whole input. Call 'fit' on all rows, or set both parameters to None."
+            )
         if is_fitted(self):
             self.check_parameters()
             query = QueryJob(self, X, sample_weight)
@@ -260,6 +275,14 @@ class KMeans(CallbackSupportMixin, CenterModel):
         parameters.check_shared_parameters(self)
         if not (isinstance(self.n_init, str) and self.n_init == "auto"):
             parameters.check_integer("n_init", self.n_init, 1)
+        if self._get_size_bounds() is not None and self.algorithm == "hartigan":
+            raise ValueError(
+                'algorithm="hartigan" moves single rows, which min_cluster_size and max_cluster_size can forbid. '
+                'Use algorithm="auto" or "lloyd".'
+            )
+
+    def _get_size_bounds(self) -> SizeBounds | None:
+        return SizeBounds.from_parameters(self.min_cluster_size, self.max_cluster_size)
 
     def _resolve_settings(self, source: Source, *, is_batch: bool = False) -> Settings:
         if not is_batch:
@@ -270,6 +293,9 @@ class KMeans(CallbackSupportMixin, CenterModel):
                 "Pass a larger batch, or an array as init."
             )
         parameters.check_center_values(self.n_clusters, source, "n_clusters")
+        if (size_bounds := self._get_size_bounds()) is not None:
+            may_omit = self.nan_policy == "omit" or source.may_be_masked
+            size_bounds.check_row_count(source.row_count, int(self.n_clusters), may_omit=may_omit)
         if self.algorithm == "hartigan":
             parameters.check_hartigan(source, self.n_clusters, self.metric)
         init = parameters.resolve_init(self.init, self.n_clusters, source)
@@ -279,7 +305,9 @@ class KMeans(CallbackSupportMixin, CenterModel):
             n_init = 10 if init.startswith("random") and self.algorithm != "auto" else 1
         else:
             n_init = self.n_init
-        return Settings(int(self.n_clusters), init, self.algorithm, int(n_init), int(self.max_iter), float(self.tol))
+        return Settings(
+            int(self.n_clusters), init, self.algorithm, int(n_init), int(self.max_iter), float(self.tol), size_bounds
+        )
 
 
 def _build_observer(context: Any, arguments: dict[str, Any], job: FitJob) -> Observer:

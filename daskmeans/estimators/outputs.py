@@ -93,12 +93,12 @@ class OutputWriter:
                 counts = self._results.write(model.cluster_centers_.copy(), *self._assign_rows(job, labels))
         if outputs.exemplars is not None:
             with job.open_points() as points:
-                table = _tabulate_exemplars(*find_exemplars(points, job.centers, outputs.n_exemplars))
+                table = _tabulate_exemplars(*find_exemplars(points, job.get_member_centers(), outputs.n_exemplars))
             self._results.write_rows(outputs.exemplars, table)
         if outputs.sample is not None:
             seed = parameters.resolve_seed(random_state)
             with job.open_points() as points:
-                indices, labels = sample_clusters(points, job.centers, outputs.rows_per_cluster, seed)
+                indices, labels = sample_clusters(points, job.get_member_centers(), outputs.rows_per_cluster, seed)
             self._results.write_rows(outputs.sample, {"index": indices, "label": labels})
         return counts
 
@@ -107,6 +107,7 @@ class OutputWriter:
         n_nearest, needs_distances = self.outputs.n_nearest, self._results.needs_distances
         if self.outputs.labels is None or (labels is not None and n_nearest == 1 and not needs_distances):
             return labels, None, None
+        job.centers = job.get_member_centers()
         if n_nearest > 1:
             result = job.map_rows(row_maps.fill_nearest, row_maps.COUNTED_ASSIGNMENT_DTYPE, n_nearest)
             return result["label"], result["distance"], result["partly_missing"][..., 0]

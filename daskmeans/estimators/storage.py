@@ -15,17 +15,26 @@ from daskmeans.io.coordinates import Coordinates
 from daskmeans.io.location import get_filesystem, parse_location
 from daskmeans.io.redaction import redact_errors, redact_urls
 
-# Each fitted array with its axes: k for clusters and d for features.
+# Each fitted array with its axes: k for clusters, d for features, m for moved rows and p for (index, label).
 _ARRAYS = {
     "cluster_centers_": "kd",
     "cluster_sizes_": "k",
     "cluster_weights_": "k",
+    "cluster_offsets_": "k",
+    "label_offsets_": "k",
+    "moved_rows_": "mp",
     "scale_": "d",
     "feature_weights_": "d",
 }
 _REQUIRED = ("cluster_centers_", "cluster_sizes_", "cluster_weights_", "inertia_", "n_iter_", "n_features_in_")
 # The parameters that format version 1 lacks. They are stored only if they differ from these defaults.
-_VERSION_2_PARAMETERS: dict[str, Any] = {"columns": None, "exclude": [], "feature_weights": None}
+_VERSION_2_PARAMETERS: dict[str, Any] = {
+    "columns": None,
+    "exclude": [],
+    "feature_weights": None,
+    "min_cluster_size": None,
+    "max_cluster_size": None,
+}
 
 
 def encode_parameters(estimator: Any) -> dict[str, Any]:
@@ -61,6 +70,8 @@ def save_model(estimator: Any, path: PathLike, *, overwrite: bool, inputs: Seque
     has_all_features = get_packed_centers(estimator).features is None
     fitted = {name: value for name, value in vars(estimator).items() if name.endswith("_") and name[0] != "_"}
     fitted.pop("labels_", None)
+    if estimator.cluster_offsets_ is None:
+        fitted.pop("cluster_offsets_", None)
     arrays = {name: fitted.pop(name) for name in _ARRAYS if fitted.get(name) is not None}
     if "feature_names_in_" in fitted:
         fitted["feature_names_in_"] = list(fitted["feature_names_in_"])
@@ -72,7 +83,7 @@ def save_model(estimator: Any, path: PathLike, *, overwrite: bool, inputs: Seque
         arrays["init"] = read_centers(open_centers(estimator.init, names, estimator.feature_coordinates_))
     needs_version_2 = (
         not has_all_features
-        or "feature_weights_" in arrays
+        or not arrays.keys().isdisjoint(("feature_weights_", "cluster_offsets_"))
         or isinstance(parameters["feature_axis"], list)
         or not parameters.keys().isdisjoint(_VERSION_2_PARAMETERS)
     )
@@ -114,12 +125,15 @@ def _decode_sequence(name: str, value: Any) -> Any:
 
 
 def _check_arrays(arrays: dict[str, np.ndarray], feature_count: int) -> None:
-    lengths = {"k": len(arrays["cluster_centers_"]), "d": feature_count}
+    lengths = {"k": len(arrays["cluster_centers_"]), "d": feature_count, "p": 2}
+    lengths["m"] = len(moved_rows := arrays.get("moved_rows_", np.empty((0, 2))))
     for name, array in arrays.items():
-        if array.shape != tuple(lengths[axis] for axis in _ARRAYS[name]) or not array.size:
+        if array.shape != tuple(lengths[axis] for axis in _ARRAYS[name]) or not (array.size or array is moved_rows):
             raise ValueError(f"{name} has shape {array.shape}")
         if array.dtype.kind not in "fi":
             raise ValueError(f"{name} has dtype {array.dtype}")
+    if not ((moved_rows >= 0).all() and (moved_rows[:, 1] < lengths["k"]).all()):
+        raise ValueError("moved_rows_ has a negative index or a label that is no cluster")
     is_left_out = np.isnan(arrays["cluster_centers_"]).all(axis=0)
     for name, array in arrays.items():
         if is_left_out.all() or not (np.isfinite(array) | (is_left_out if "d" in _ARRAYS[name] else False)).all():
