@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from fsspec.core import strip_protocol
 
-from daskmeans.io.location import Location, get_filesystem, is_local, parse_location
+from daskmeans.io.location import Location, get_filesystem, is_http, is_local, parse_location
 from daskmeans.io.provenance import find_inputs, trace_links
 from daskmeans.io.redaction import redact_urls
 
@@ -137,9 +137,11 @@ class Destination:
                 if Path(self.path).exists() and not os.access(self.path, os.W_OK):
                     raise PermissionError("it is read-only")
                 tempfile.TemporaryFile(dir=next(filter(Path.exists, Path(self.path).parents))).close()
-            else:
+            elif not is_http(self.url):  # fsspec cannot delete by HTTP.
                 self.filesystem.pipe_file(probe := self.make_hidden_path(), b"")
                 self.filesystem.rm_file(probe)
         except Exception as error:  # Object store clients raise their own types for credentials and connections.
-            raise OSError(f"Cannot write {self}: {getattr(error, 'strerror', None) or error}.") from error
+            raise OSError(
+                f"Cannot write {self}: {getattr(error, 'strerror', None) or str(error) or repr(error)}."
+            ) from error
         self.check_outside_zarr_array()

@@ -12,6 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from daskmeans.io.destination import Destination
+from daskmeans.io.location import is_http
 
 # An object store cannot release the lock of a killed process, so the holder renews it, and a lock that misses six
 # renewals has expired.
@@ -25,6 +26,9 @@ logger = logging.getLogger("daskmeans")
 @contextmanager
 def lock_destination(destination: Destination, token: str = "lock") -> Iterator[None]:
     """Wait for the exclusive lock of the whole file or store. Each `token` names a lock of its own."""
+    if is_http(destination.url):  # fsspec can neither create conditionally nor delete by HTTP.
+        yield
+        return
     path = destination.make_hidden_path(token=token)
     with (_lock_file if destination.is_local else _lock_object)(destination, path):
         destination.filesystem.invalidate_cache()

@@ -43,10 +43,12 @@ def mark_labels[Array](labels: Array, source: Source, cluster_count: int, *input
     `inputs` are the objects that the caller passed as ``X`` and ``sample_weight``. Labels of a plain array in memory
     are returned unchanged.
     """
-    if source.is_in_memory:
-        locations = [parse_location(path) for value in inputs if (path := _get_mapped_path(value))]
-    else:
+    if not source.is_in_memory:
         locations = find_inputs(source, *inputs)
+    elif source.table is None and not all(isinstance(value, np.ndarray | list | None) for value in inputs):
+        locations = find_inputs(source)  # An object can wrap a memory map.
+    else:  # This is fast enough for a prediction of one row.
+        locations = [parse_location(path) for value in inputs if (path := _get_mapped_path(value))]
     row_names = get_row_names(*inputs)
     is_plain = not locations and row_names is None and source.coordinates is None
     provenance = None if is_plain else Provenance(tuple(locations), cluster_count, len(source.row_shape), row_names)

@@ -267,7 +267,14 @@ def test_overwrite_refuses_the_input_of_a_lazy_array(lake, open_input, name):
     assert read_tree(lake) == before
 
 
-@pytest.mark.parametrize("open_input", [lambda: "points.npy", lambda: np.load("points.npy", mmap_mode="r")])
+@pytest.mark.parametrize(
+    "open_input",
+    [
+        lambda: "points.npy",
+        lambda: np.load("points.npy", mmap_mode="r"),
+        lambda: open_array(np.load("points.npy", mmap_mode="r")),
+    ],
+)
 def test_overwrite_refuses_the_input_of_computed_labels(lake, open_input):
     X = open_input()
     with pytest.raises(ValueError, match="is the input"):
