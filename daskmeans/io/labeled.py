@@ -7,6 +7,9 @@ import numpy as np
 
 from daskmeans.io.coordinates import Coordinates
 
+# The graph of a fit's labels holds them, up to the memory plan's limit. Users cannot act on Dask's warning about that.
+_LARGE_GRAPH_CONFIGURATION = {"distributed.admin.large-graph-warning-threshold": "8 GiB"}
+
 
 class _Annotated:
     coordinates: Coordinates | None = None
@@ -29,10 +32,15 @@ class LabeledArray(np.ndarray, _Annotated):
 @cache
 def _define_dask_class() -> type:
     """Return the Dask counterpart of ``LabeledArray``. It is defined on demand because ``dask.array`` loads slowly."""
+    import dask
     import dask.array as da
 
     class LabeledDaskArray(da.Array, _Annotated):
         """``compute`` and ``persist`` keep `coordinates` and `provenance`; every other operation drops them."""
+
+        def compute(self, **options: Any) -> Any:
+            with dask.config.set(_LARGE_GRAPH_CONFIGURATION):
+                return super().compute(**options)
 
         def __dask_postcompute__(self) -> tuple[Any, tuple[Any, ...]]:
             # A closure, because Dask would search arguments for keys and tasks.

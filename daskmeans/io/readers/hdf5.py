@@ -54,11 +54,11 @@ _DECOMPRESSORS = {
 _INTERNAL_ATTRIBUTES = ("CLASS", "NAME", "DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST")
 _PLACEHOLDER_PREFIX = "This is a netCDF dimension but not a netCDF variable"
 
-# Importing netCDF4 points HDF5 at plugins that were built for another copy of the library, and lack some codecs.
-# Filters can be replaced only while no open dataset uses them.
-if "HDF5_PLUGIN_PATH" in os.environ and find_spec("hdf5plugin"):
+# Importing netCDF4 points HDF5 at plugins that were built for another copy of the library, and lack some codecs. So
+# hdf5plugin's are registered now, before HDF5 loads those, or in their place. That fails for a filter that is in use.
+if find_spec("hdf5plugin"):
     with suppress(RuntimeError):
-        import_extra("hdf5plugin", "hdf5-filters").register(force=True)
+        import_extra("hdf5plugin", "hdf5-filters").register(force="HDF5_PLUGIN_PATH" in os.environ)
 
 
 @contextmanager
