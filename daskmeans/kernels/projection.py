@@ -90,13 +90,6 @@ def quantize_rows(tile: Pointer, count: int, grid_map: Grid, grids: Pointer, is_
                 simd.store(grid, feature, simd.round_to_int16(remainder * simd.splat(unit, 4)))
 
 
-@inline
-def sum_integer_lanes(values: Vector) -> Vector:
-    """Fold eight lanes into four."""
-    low, high = simd.split_halves(values)
-    return low + high
-
-
 @subroutine
 def project_rows(grids: Pointer, count: int, projection: Projection, dots: Pointer) -> None:
     """Write the integer products of B with the grid forms, up to a multiple of four rows."""

@@ -33,7 +33,6 @@ from daskmeans.kernels.projection import (
     project_rows,
     quantize_rows,
     round_head,
-    sum_integer_lanes,
 )
 from daskmeans.kernels.simd import Pointer, Vector
 from daskmeans.kernels.tiles import DenseRows, get_four_rows, load_tile, prefetch_row, round_up
@@ -190,7 +189,7 @@ def _score_grids(state: _RowState, grid: Grid, grid_width: int, first_slot: int,
             sum_a, sum_b = _add_squares(row, a, feature, sum_a), _add_squares(row, b, feature, sum_b)
             sum_c, sum_d = _add_squares(row, c, feature, sum_c), _add_squares(row, d, feature, sum_d)
         squares = simd.sum_four(
-            sum_integer_lanes(sum_a), sum_integer_lanes(sum_b), sum_integer_lanes(sum_c), sum_integer_lanes(sum_d)
+            simd.add_halves(sum_a), simd.add_halves(sum_b), simd.add_halves(sum_c), simd.add_halves(sum_d)
         )
         mask = simd.mask_less(squares, simd.splat(limit, 4)) & (1 << min(count - position, 4)) - 1
         while mask:

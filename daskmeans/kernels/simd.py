@@ -236,6 +236,15 @@ def split_halves(vector: Any) -> Any:
 
 
 @_define
+def add_halves(vector: Any) -> Any:
+    def emit(builder: Any, result: Any, value: Any) -> Any:
+        halves = (_shuffle(builder, value, value, range(start, start + result.count)) for start in (0, result.count))
+        return builder.fadd(*halves) if _is_float(vector) else builder.add(*halves)
+
+    return VectorType(vector.dtype, vector.lanes // 2), emit
+
+
+@_define
 def join_halves(low: Any, _high: Any) -> Any:
     result_type = VectorType(low.dtype, 2 * low.lanes)
     return result_type, lambda builder, result, left, right: _shuffle(builder, left, right, range(result.count))
