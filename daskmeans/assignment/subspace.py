@@ -20,6 +20,7 @@ _ROUNDING_ERROR = 0.67  # of two heads, per square root of their size: 2 / sqrt(
 _LIMIT_EXCESS = 2  # The first limit is not the final one, and admits about this many times the centers.
 _FIRST_CANDIDATES = 8  # per nearest center, roughly
 _MIN_SAVING = 0.85  # The estimates err by about the rest, so a search that is no faster than this keeps the filter.
+_MAX_SIZE_RATIO = 0.8  # A head that alone takes this much of the best time so far is the last that could help.
 _MIN_STEP = 1e-6  # of the largest offset; it applies where all rows and centers coincide
 
 
@@ -75,8 +76,8 @@ def _find_components(offsets: np.ndarray, count: int) -> np.ndarray:
     """Return orthonormal columns, each prefix of which nearly spans as many leading principal components."""
     basis = np.random.default_rng(0).standard_normal((offsets.shape[1], count), np.float32)
     for _ in range(_POWER_ITERATIONS):
-        basis = np.linalg.qr(offsets.T @ (offsets @ basis))[0]
-    return basis
+        basis = offsets.T @ (offsets @ basis)
+    return np.linalg.qr(basis)[0]
 
 
 def _measure_lengths(offsets: np.ndarray) -> np.ndarray:
@@ -95,13 +96,14 @@ def _build_heads(projected: np.ndarray, lengths: np.ndarray, size: int) -> np.nd
 def _pack_basis(components: np.ndarray, head_size: int) -> tuple[np.ndarray, float]:
     """Return ``Projection.basis`` and its unit. A rotation gives all coordinates of a head a similar range."""
     feature_count, count = components.shape
-    rotation = np.random.default_rng(0).standard_normal((count, count))
-    exact = BASIS_LENGTH * np.linalg.qr(components @ rotation)[0]
+    rotation = np.cos(np.outer(np.arange(count) + 0.5, np.arange(count) + 0.5) * (np.pi / count))  # the DCT-IV
+    rounded = np.rint(components @ (rotation * (BASIS_LENGTH * math.sqrt(2 / count))))
     basis = np.zeros([-(-size // GRID_LANES) * GRID_LANES for size in (feature_count, head_size)], np.int16)
-    basis[:feature_count, :count] = np.rint(exact)
-    error = math.sqrt(np.square(basis[:feature_count, :count] - exact).sum())  # It bounds the spectral norm.
+    basis[:feature_count, :count] = rounded
+    # The Frobenius norm bounds the spectral one, whatever the errors of the components.
+    excess = np.linalg.norm(rounded.T @ rounded - BASIS_LENGTH**2 * np.eye(count))
     panels = basis.reshape(len(basis) // 2, 2, -1, GRID_LANES).transpose(2, 0, 3, 1)
-    return np.ascontiguousarray(panels).reshape(-1).view(np.int32), 1 / (BASIS_LENGTH + error + 1)
+    return np.ascontiguousarray(panels).reshape(-1).view(np.int32), 1 / math.sqrt(BASIS_LENGTH**2 + excess + 1)
 
 
 class _Probe(NamedTuple):
@@ -139,10 +141,10 @@ def _estimate_cascade(probes: tuple[_Probe, ...], model: CostModel, has_filter: 
     cycles = np.full(len(probes[0].distance_counts), model.estimate_filter() if has_filter else np.inf)
     allowances: list[int] = []
     for probe in reversed(probes):
-        allowances.insert(0, int(min(np.median(cycles) / model.estimate_distance(), UNLIMITED)))
+        allowances.insert(0, int(min(cycles.sum() / len(cycles) / model.estimate_distance(), UNLIMITED)))
         own_cycles = probe.distance_counts * model.estimate_distance()
         cycles = model.estimate_heads(probe.size) + np.where(probe.distance_counts > allowances[0], cycles, own_cycles)
-    return float(cycles.mean()), allowances
+    return float(cycles.sum() / len(cycles)), allowances
 
 
 def plan_search(centers: np.ndarray, rows: np.ndarray, nearest_count: int) -> Plan:
@@ -159,9 +161,11 @@ def plan_search(centers: np.ndarray, rows: np.ndarray, nearest_count: int) -> Pl
     limits = _measure_limits(offsets[: len(rows)], centers, origin, unit, nearest_count - 1)
     components = _find_components(offsets[len(rows) :], _count_components(*model))
     projected, lengths, probes = offsets @ components, _measure_lengths(offsets), list[_Probe]()
+    single_cycles = []
     for size in _HEAD_SIZES:
         probes.append(_probe_heads(_build_heads(projected, lengths, size), limits, len(centers), nearest_count))
-        if size >= components.shape[1]:
+        single_cycles.append(_estimate_cascade((probes[-1],), model, has_filter)[0])
+        if size >= components.shape[1] or model.estimate_heads(size) > _MAX_SIZE_RATIO * min(single_cycles):
             break
     cascades = [*combinations(probes, 1), *combinations(probes, 2)]
     chosen = min(cascades, key=lambda each: _estimate_cascade(each, model, has_filter)[0])

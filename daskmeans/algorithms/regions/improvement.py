@@ -90,7 +90,7 @@ class _Annealer:
             self.labels = self._segment.get_labels(self._get_centers()).copy()
             self._update_means()
             return
-        nearest, _ = self._segment.find_nearest(self._get_centers(), min(annealing.CANDIDATE_COUNT, len(self.means)))
+        nearest = self._segment.find_nearest(self._get_centers(), min(annealing.CANDIDATE_COUNT, len(self.means)))[0]
         candidates = nearest.take(np.arange(annealing.CANDIDATE_COUNT), axis=1, mode="clip")
         # In many dimensions a single row is far from all others, so no row would list the seed of its own cluster.
         cluster_seeds = np.full(used_count, -1, np.int32)
