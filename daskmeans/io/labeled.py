@@ -1,7 +1,8 @@
 """NumPy and Dask arrays that carry the coordinates and provenance of per-row results to ``write_array``."""
 
+import sys
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -59,7 +60,14 @@ def _define_dask_class() -> type:
 def _rebuild_labeled(
     content: Any, coordinates: Coordinates | None, provenance: Any, rebuild: Any, arguments: Any, **options: Any
 ) -> Any:
+    if protocol := sys.modules.get("distributed.protocol"):
+        protocol.dask_serialize.register(LabeledArray, _decline_serialization)
     return attach_coordinates(rebuild(content, *arguments, **options), coordinates, provenance)
+
+
+def _decline_serialization(array: LabeledArray) -> NoReturn:
+    """Make a worker pickle `array`. Its serializer for NumPy arrays would send the values alone."""
+    raise NotImplementedError
 
 
 def view_dask_array(array: Any, array_type: type) -> Any:

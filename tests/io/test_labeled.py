@@ -14,6 +14,6 @@ def test_provenance_survives_computation_without_a_warning_about_the_graph(clien
     with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 kB"}):
         computed = labels.compute()
     np.testing.assert_array_equal(computed, np.arange(1000))
-    for array in (computed, labels.persist(), pickle.loads(pickle.dumps(labels))):
+    for array in (computed, *dask.compute(labels), labels.persist(), pickle.loads(pickle.dumps(labels))):
         assert get_provenance(array) == "input.zarr"
     assert get_provenance(labels + 1) is None
