@@ -1,5 +1,6 @@
 """``algorithm="lloyd"`` against plain NumPy and scikit-learn, and the invariants on any chunk layout."""
 
+import math
 import tracemalloc
 
 import dask
@@ -13,13 +14,27 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from daskmeans import KMeans
+from daskmeans.io.opening import open_source
 from tests.support.oracles import assert_consistent, compute_costs, make_blobs, run_lloyd
+
+
+@pytest.fixture(autouse=True)
+def _keep_chunks_apart(monkeypatch):
+    """Plan a block per chunk of rows. Chunks as small as these would be coalesced."""
+    for module in ("dask_graph", "chunking"):
+        monkeypatch.setattr(f"daskmeans.io.arrays.{module}.BLOCK_BYTES", 1)
+
+
+def check_blocks(X, expected_count):
+    assert math.prod(map(len, open_source(X, feature_axis=-1).row_chunks)) == expected_count
+    return X
+
 
 INPUTS = {
     "numpy": lambda X: X,
-    "dask": lambda X: da.from_array(X, chunks=(333, 3)),
+    "dask": lambda X: check_blocks(da.from_array(X, chunks=(333, 3)), 7),
     "csr": sp.csr_array,
-    "zarr": lambda X: zarr.create_array({}, data=X, chunks=(500, 4)),
+    "zarr": lambda X: check_blocks(zarr.create_array({}, data=X, chunks=(500, 4)), 4),
 }
 
 
@@ -79,7 +94,8 @@ def test_outputs_are_consistent_on_any_chunks(chunks, n_clusters, init, algorith
     weights = np.append(1, rng.integers(3, size=row_count - 1)).astype(float)
     original = X.copy()
     model = KMeans(n_clusters, init=init, algorithm=algorithm, standardize=standardize, n_init=2, random_state=seed)
-    model.fit(da.from_array(X, chunks=(tuple(chunks), (1, 2))), sample_weight=weights)
+    blocks = check_blocks(da.from_array(X, chunks=(tuple(chunks), (1, 2))), np.count_nonzero(chunks))
+    model.fit(blocks, sample_weight=weights)
     assert_consistent(model, X, weights)
     np.testing.assert_array_equal(model.predict(X), model.labels_)
     np.testing.assert_array_equal(X, original)
@@ -89,7 +105,8 @@ def test_outputs_are_consistent_on_any_chunks(chunks, n_clusters, init, algorith
 @pytest.mark.parametrize("init", ["k-means||", "k-means++", "random", "random-partition"])
 def test_chunking_only_changes_rounding(algorithm, init):
     X = make_blobs(600_000, 8, 12, spread=2)[0]
-    inputs = X, da.from_array(X, chunks=(170_001, -1)), da.from_array(X.reshape(600, 1000, 8), chunks=(600, 300, 8))
+    tiles = da.from_array(X.reshape(600, 1000, 8), chunks=(600, 300, 8))
+    inputs = X, check_blocks(da.from_array(X, chunks=(170_001, -1)), 4), check_blocks(tiles, 4)
     parameters = {"init": init, "algorithm": algorithm, "n_init": 1, "max_iter": 3, "feature_axis": -1}
     first, *others = (KMeans(6, random_state=0, **parameters).fit(each) for each in inputs)
     for other in others:
@@ -102,7 +119,7 @@ def test_results_are_identical_on_every_scheduler(algorithm, cluster, tmp_path):
     from distributed import Client
 
     X, path = make_blobs(700_000, 8, 10, spread=2)[0], tmp_path / "points.zarr"
-    zarr.create_array(path, data=X, chunks=(100_000, 8), compressors=None)
+    check_blocks(zarr.create_array(path, data=X, chunks=(100_000, 8), compressors=None), 7)
 
     def fit():
         model = KMeans(7, algorithm=algorithm, max_iter=4, random_state=0).fit(path)

@@ -5,6 +5,7 @@ import zarr
 from distributed import Client, LocalCluster
 
 from daskmeans import KMeans
+from daskmeans.io.opening import open_source
 from daskmeans.points import tasks
 from tests.io.conftest import s3_bucket, s3_filesystem  # noqa: F401
 from tests.support.faults import Faults, open_faulty_array, wait_until
@@ -50,6 +51,11 @@ def store_path(rows, tmp_path_factory):
     path = tmp_path_factory.mktemp("store") / "rows.zarr"
     zarr.create_array(path, data=rows, chunks=(CHUNK_ROWS, FEATURE_COUNT))
     return path
+
+
+@pytest.fixture(autouse=True)
+def _check_block_count(_plan_small_blocks, store_path):
+    assert len(open_source(store_path).row_chunks[0]) == CHUNK_COUNT
 
 
 @pytest.fixture

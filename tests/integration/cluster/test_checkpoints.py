@@ -69,6 +69,17 @@ def test_resume_from_every_state(rows, store_path, tmp_path, saved_states, algor
         assert_identical(KMeans(**parameters, checkpoint=path).fit(X, sample_weight=weights), expected)
 
 
+def test_hartigan_resumes_from_every_state(rows, tmp_path, saved_states):
+    X, parameters = rows[:3000], {"n_clusters": 40, "algorithm": "hartigan", "init": "random", "n_init": 1}
+    model = KMeans(**parameters, random_state=0, max_iter=5, checkpoint=tmp_path / "checkpoint.npz")
+    expected = KMeans(**model.get_params() | {"checkpoint": None}).fit(X)
+    assert_identical(model.fit(X), expected)
+    assert sum(b"hartigan/sweeps/" in state for state in saved_states) >= 2
+    for state in list(saved_states):
+        model.checkpoint.write_bytes(state)
+        assert_identical(model.fit(X), expected)
+
+
 @pytest.mark.parametrize("random_state", [None, np.random.default_rng(0)])
 def test_resume_without_an_integer_seed(store_path, tmp_path, saved_states, random_state):
     model = KMeans(**PARAMETERS | {"random_state": random_state}, checkpoint=tmp_path / "checkpoint.npz")
@@ -160,10 +171,10 @@ def test_foreign_file_is_not_overwritten(rows, tmp_path, name):
     assert (tmp_path / name).read_bytes() == content
 
 
-@pytest.mark.parametrize(("name", "error"), [("", ValueError), ("zarr.json/checkpoint.npz", OSError)])
+@pytest.mark.parametrize("name", ["", "zarr.json/checkpoint.npz"])
 @pytest.mark.usefixtures("streamed")
-def test_unusable_path_fails_before_any_read(faulty_array, faults, store_path, name, error):
-    with pytest.raises(error, match=r"rows\.zarr"):
+def test_unusable_path_fails_before_any_read(faulty_array, faults, store_path, name):
+    with pytest.raises(ValueError, match=r"rows\.zarr"):
         KMeans(**PARAMETERS, checkpoint=store_path / name).fit(faulty_array)
     assert not faults.list_reads()
 

@@ -9,6 +9,7 @@ from dask.utils import key_split
 from distributed import Client
 
 from daskmeans import KMeans
+from daskmeans.assignment.statistics import Statistics
 from daskmeans.execution.cluster_executor import ClusterExecutor
 from daskmeans.io.opening import open_source
 from tests.support.faults import open_faulty_array
@@ -35,7 +36,7 @@ def test_small_chunks_give_a_moderate_block_count(monkeypatch, chunk_count, bloc
 def test_small_chunks_give_few_tasks(rows, tmp_path, submitted_graphs, open_input):
     zarr.create_array(tmp_path / "x.zarr", data=rows[:6400], chunks=(8, FEATURE_COUNT))
     KMeans(2, init=rows[:2], algorithm="lloyd", max_iter=1).fit(open_input(tmp_path / "x.zarr"))
-    assert max(map(len, submitted_graphs)) < 50
+    assert max(map(len, submitted_graphs)) < 80  # for 800 chunks
 
 
 @pytest.mark.usefixtures("client", "streamed")
@@ -50,7 +51,7 @@ def test_tasks_have_readable_names(store_path, submitted_graphs):
     KMeans(**PARAMETERS).fit(store_path)
     names = {key_split(key) for keys in submitted_graphs for key in keys}
     assert names == {
-        f"daskmeans-{name}" for name in ("source", "read", "centers", "sample", "seeding", "lloyd", "merge")
+        f"daskmeans-{name}" for name in ("source", "read", "centers", "sample", "seeding", "lloyd", "merge", "labels")
     }
 
 
@@ -63,8 +64,10 @@ def test_client_receives_one_table_per_lloyd_pass(store_path, rows, monkeypatch)
 
     monkeypatch.setattr(ClusterExecutor, "compute", record_results)
     model = KMeans(**PARAMETERS, init=rows[:6]).fit(store_path)
-    assert len(results) == model.n_passes_
-    assert max(len(pickle.dumps(result)) for result in results) < 1024 + 16 * model.cluster_centers_.size
+    tables = [each for each in results if getattr(each, "statistics", None) or isinstance(each, Statistics)]
+    assert len(tables) == model.n_passes_
+    assert max(len(pickle.dumps(table)) for table in tables) < 1024 + 16 * model.cluster_centers_.size
+    assert sum(len(pickle.dumps(result)) for result in results) < 2 * len(rows) * model.n_passes_  # with the labels
 
 
 @pytest.mark.usefixtures("client", "residency")
