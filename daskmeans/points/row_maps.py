@@ -3,6 +3,7 @@
 import copy
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 
 from daskmeans.assignment.centers import Centers
 from daskmeans.io.source import Region, Source
+from daskmeans.io.versions import FileVersion, list_versions
 from daskmeans.points.base import Points
 from daskmeans.points.blocks import BlockLoader
 from daskmeans.points.factory import open_points, plan_blocks
@@ -84,7 +86,7 @@ def collect_labels(points: Points, source: Source, centers: Centers) -> Any:
     """Return the labels of the rows of `source`, after a pass of its `points` with `centers`.
 
     Unless the source is in memory, they are a Dask array. If the memory plan has room, its graph holds the labels
-    themselves, which then need neither the source nor the cluster.
+    themselves, which then need neither a read nor the cluster.
     """
     if source.is_in_memory:
         return RowMap(fill_labels, centers, np.int32).apply(points)
@@ -97,12 +99,25 @@ def collect_labels(points: Points, source: Source, centers: Centers) -> Any:
         return _map_lazily(source, RowMap(fill_labels, copy.copy(centers), np.int32), points.plan.omits_nan)
 
     import dask.array as da
-    from dask.task_spec import Task
+    from dask.task_spec import Task, TaskRef
 
     name, plan = f"daskmeans-labels-{uuid.uuid4().hex}", points.plan
     keys, codes = product([name], *map(range, plan.grid_shape)), codes.reshape(plan.row_shape)
-    graph = {key: Task(key, decode_labels, codes[plan.get_region(index)]) for index, key in enumerate(keys)}
+    graph: dict[Any, Any] = {(check := f"check-{name}"): Task(check, _check_versions, list_versions(source))}
+    for index, key in enumerate(keys):
+        graph[key] = Task(key, _decode_block, codes[plan.get_region(index)], TaskRef(check))
     return da.Array(graph, name, source.row_chunks, meta=np.empty((0,) * codes.ndim, np.int32))
+
+
+def _check_versions(versions: tuple[FileVersion, ...]) -> None:
+    """Refuse labels whose source has been rewritten, because they would be joined to other rows. It may be absent."""
+    for version in versions:
+        with suppress(OSError):
+            version.check()
+
+
+def _decode_block(codes: np.ndarray, _check: None) -> np.ndarray:
+    return decode_labels(codes)
 
 
 def _fill_label_codes(segment: Segment, centers: Centers, output: np.ndarray) -> None:

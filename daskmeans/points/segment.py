@@ -40,7 +40,10 @@ class Origin(NamedTuple):
         """Return the global indices of a range of the block's rows, as a slice if the block is contiguous."""
         trailing_axes = zip(self.region[1:], self.row_shape[1:], strict=True)
         if any(axis.stop - axis.start < length for axis, length in trailing_axes):
-            return self.get_indices(np.arange(positions.start, positions.stop))
+            width = self.region[-1].stop - self.region[-1].start  # Only the first row of each line is unraveled.
+            skipped = positions.start % width
+            starts = self.get_indices(np.arange(positions.start - skipped, positions.stop, width))
+            return np.add.outer(starts, np.arange(width)).ravel()[skipped : skipped + len(positions)]
         start = self.region[0].start * math.prod(self.row_shape[1:])
         return slice(start + positions.start, start + positions.stop)
 
@@ -100,10 +103,10 @@ class Segment:
 
     def get_indices(self, selection: np.ndarray | None = None) -> np.ndarray:
         """Return the global indices of all rows, or of those at `selection`."""
-        start, stop = self.positions.start, self.positions.stop
-        if selection is None and len(self.origin.region) == 1:
-            return np.arange(start + self.origin.region[0].start, stop + self.origin.region[0].start)
-        return self.origin.get_indices(np.arange(start, stop) if selection is None else start + selection)
+        if selection is not None:
+            return self.origin.get_indices(self.positions.start + selection)
+        indices = self.origin.locate(self.positions)
+        return np.arange(indices.start, indices.stop) if isinstance(indices, slice) else indices
 
     def get_checksum(self) -> int:
         """Return a checksum of the rows, the weights and their position."""

@@ -2,11 +2,15 @@
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from daskmeans import KMeans
 from daskmeans.assignment.statistics import CompactStatistics
 from daskmeans.points.base import Points
 from daskmeans.points.blocks import BlockLoader
 from daskmeans.points.row_maps import collect_labels
+from daskmeans.points.segment import Origin
 from daskmeans.rows import RowSet
 from tests.support.oracles import compute_costs
 
@@ -71,3 +75,32 @@ def test_compact_totals_equal_whole_tables(open_blocks, rows, monkeypatch):
     np.testing.assert_allclose(statistics.totals, expected.totals, rtol=1e-12, atol=1e-14)
     assert (statistics.omitted_count, statistics.partly_missing_count) == (2, 2)
     np.testing.assert_array_equal(statistics.totals, points.cache_locally().compute_statistics(centers).totals)
+
+
+def test_kept_labels_outlive_their_source_but_not_a_rewrite(tmp_path):
+    np.save(path := tmp_path / "rows.npy", rows := np.arange(40.0).reshape(20, 2))
+    labels = KMeans(2, init=rows[[0, -1]]).fit(path).labels_
+    np.save(path, rows[:10])
+    with pytest.raises(ValueError, match="changed"):
+        labels.compute()
+    path.unlink()
+    np.testing.assert_array_equal(labels, np.arange(20) // 10)
+
+
+def test_labels_beyond_the_memory_plan_are_read_again(open_blocks, rows, monkeypatch):
+    monkeypatch.setattr("daskmeans.points.memory_plan._MAX_LABEL_BYTES", len(rows) - 1)
+    source, points = open_blocks(rows, 4)
+    points.compute_statistics(centers := points.build_centers(rows[:4]))
+    assert (points.keeps_labels, points.latest_labels) == (False, None)
+    np.testing.assert_array_equal(collect_labels(points, source, centers), compute_labels(rows, centers))
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 4), st.integers(0, 2)), min_size=1, max_size=3), st.data())
+def test_rows_of_a_block_are_located_in_the_source(axes, data):
+    """Each axis has a length before the block, within it and after it."""
+    shape, region = tuple(map(sum, axes)), tuple(slice(start, start + size) for start, size, _ in axes)
+    indices = np.arange(np.prod(shape))
+    expected = indices.reshape(shape)[region].ravel()
+    start = data.draw(st.integers(0, len(expected) - 1))
+    stop = data.draw(st.integers(start + 1, len(expected)))
+    np.testing.assert_array_equal(indices[Origin(region, shape).locate(range(start, stop))], expected[start:stop])

@@ -91,7 +91,8 @@ def plan_schedule(plan: BlockPlan, n_clusters: int, tol: float) -> Schedule:
     elif can_use_rounds:
         sample_rows, tolerance = min(budget.sample_rows, affordable_rows), relax_tolerance(_ROUND_TOLERANCE)
     else:
-        return Schedule(budget, 0, 0, tolerance if is_large else tol)
+        # Annealing leaves little of the slow convergence that a small gain could hide.
+        return Schedule(budget, 0, 0, tolerance if is_large or budget.batch_count else tol)
     first_rows = count_uniform_rows(plan, sample_rows)
     return Schedule(
         plan_budget(shape, n_clusters, tol, sample_rows),
