@@ -13,11 +13,13 @@ from daskmeans.algorithms.checkpoint import Checkpoint
 from daskmeans.algorithms.hartigan import run_hartigan
 from daskmeans.algorithms.lloyd import Clustering, Observer, run_lloyd
 from daskmeans.algorithms.moments import compute_scale
+from daskmeans.algorithms.regions.rounds import MAX_REGION_BYTES
 from daskmeans.algorithms.sampling import estimate_sample_bytes
 from daskmeans.algorithms.seeding import choose_initial_centers
 from daskmeans.algorithms.seeds import derive_seed
 from daskmeans.assignment.candidates import BalancedCenters
 from daskmeans.assignment.centers import Centers
+from daskmeans.assignment.metrics import Euclidean, Metric
 from daskmeans.points.base import Points
 from daskmeans.points.blocks import BlockPlan
 
@@ -27,6 +29,10 @@ _LLOYD_CENTER_COPIES, _SEARCH_CENTER_COPIES = 6, 18
 _SEEDING_ROWS_PER_CENTER = {"k-means||": 11, "k-means++": 256}  # the candidates that they gather
 _SEARCH_COSTS_PER_CENTER = 3  # Greedy seeding holds each row's cost to this many trials per center,
 _MAX_SEARCH_BYTES = 64 * 2**20  # up to a bound, which includes the search's other buffers.
+_REGION_CENTER_COPIES = 8  # 2.5 k seeded clusters, as the regions return them and while they are merged
+_REGION_ROW_BYTES = 36  # a kept row's index and tag: as returned, joined, and sorted
+_MAX_REGION_ROWS = 2**23  # that the search keeps
+_REGION_TASK_COPIES = 2  # a region's rows, and their float32 copy
 _ROUNDING_MARGIN = 1e-11  # keeps the rounding of sums, which depends on the chunking, from choosing among equal runs
 
 
@@ -59,9 +65,17 @@ class FitPlan(NamedTuple):
     client_bytes: float
 
 
-def plan_fit(plan: BlockPlan, settings: Settings) -> FitPlan:
+def _estimate_region_bytes(plan: BlockPlan, n_clusters: int) -> float:
+    """Return the client's memory for the search by regions: centers, each row's region and tag, and one task."""
+    row_count, feature_count = plan.shape.row_count, plan.shape.feature_count
+    task_bytes = _REGION_TASK_COPIES * min(MAX_REGION_BYTES, 8 * feature_count * row_count) + _MAX_SEARCH_BYTES
+    center_bytes = _REGION_CENTER_COPIES * 8 * n_clusters * feature_count
+    return task_bytes + center_bytes + _REGION_ROW_BYTES * min(row_count, _MAX_REGION_ROWS)
+
+
+def plan_fit(plan: BlockPlan, settings: Settings, metric: Metric | None = None) -> FitPlan:
     if settings.size_bounds is not None:
-        client_bytes = plan_fit(plan, settings._replace(size_bounds=None)).client_bytes
+        client_bytes = plan_fit(plan, settings._replace(size_bounds=None), metric).client_bytes
         return FitPlan(None, None, max(client_bytes, estimate_bounded_bytes(plan.shape, settings.n_clusters)))
     shape, n_clusters, is_seeded = plan.shape, settings.n_clusters, isinstance(settings.init, str)
     center_bytes = 8 * n_clusters * shape.feature_count
@@ -70,8 +84,11 @@ def plan_fit(plan: BlockPlan, settings: Settings) -> FitPlan:
         row_count = _SEEDING_ROWS_PER_CENTER.get(str(settings.init), 1) * n_clusters if is_seeded else 0
         client_bytes = _LLOYD_CENTER_COPIES * center_bytes + estimate_sample_bytes(shape, n_clusters, row_count)
         return FitPlan(None, None, client_bytes + gathered_bytes * (settings.algorithm == "hartigan"))
-    schedule = plan_schedule(plan, n_clusters, settings.tol)
+    schedule = plan_schedule(plan, metric or Euclidean(), settings.init, n_clusters, settings.tol)
+    pass_count, max_pass_count = (settings.n_init * count for count in schedule.predict_passes(plan))
     row_count = schedule.budget.sample_rows
+    if schedule.region_passes:
+        return FitPlan(pass_count, max_pass_count, _estimate_region_bytes(plan, n_clusters))
     if n_clusters == 1 or not (is_seeded or row_count < shape.row_count):
         known_count = 2 if n_clusters == 1 else None
         return FitPlan(known_count, known_count, _LLOYD_CENTER_COPIES * center_bytes)
@@ -80,7 +97,6 @@ def plan_fit(plan: BlockPlan, settings: Settings) -> FitPlan:
     else:
         row_bytes = gathered_bytes + estimate_sample_bytes(shape, n_clusters, row_count) / 2
     search_bytes = min(_MAX_SEARCH_BYTES, 8 * _SEARCH_COSTS_PER_CENTER * n_clusters * row_count)
-    pass_count, max_pass_count = (settings.n_init * count for count in schedule.predict_passes(plan))
     return FitPlan(pass_count, max_pass_count, row_bytes + search_bytes + _SEARCH_CENTER_COPIES * center_bytes)
 
 

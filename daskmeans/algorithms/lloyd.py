@@ -16,7 +16,7 @@ from daskmeans.points.base import NO_ROWS_MESSAGE, Points
 # cluster of under 10**11 rows.
 _ROUNDING_GAIN = 1e-24
 _ROUNDING_SHIFT = 2**-49  # of a coordinate: 16 units in its last place
-_MAX_BOUNDED_CENTERS = 16_384  # More have more groups than a row has bounds, and ordering them takes k * k steps.
+_MAX_BOUNDED_CENTERS = 2047  # Ordering more takes k * k steps, and their pruned search keeps no bounds.
 
 
 class Clustering(NamedTuple):

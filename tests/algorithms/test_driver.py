@@ -144,3 +144,17 @@ def test_memory_limit_that_is_named_gives_the_same_result(store_rows, is_in_memo
     assert not faults.list_reads()
     with dask.config.set({"daskmeans.memory-limit": str(caught.value).split("limit to ")[1].split(",")[0]}):
         assert_identical(model.fit(X), KMeans(SAMPLED_CLUSTERS, random_state=0).fit(X))
+
+
+@pytest.mark.parametrize("row_count", [4000, 20_000])  # The search by regions keeps all rows, or thins them.
+def test_search_by_regions_is_scheduled_at_large_k(row_count, monkeypatch):
+    monkeypatch.setattr("daskmeans.algorithms.regions.rounds._MIN_CLUSTERS", ROUND_CLUSTERS)
+    monkeypatch.setattr("daskmeans.algorithms.auto.schedule._MIN_COSTLY_REGION_PASS_SECONDS", 0)
+    X, centers = make_blobs(row_count, FEATURE_COUNT, ROUND_CLUSTERS, spread=20)
+    array = zarr.create_array({}, data=X, chunks=(row_count // 4, FEATURE_COUNT))
+    blocks, model = plan_blocks(open_source(array), ROUND_CLUSTERS), KMeans(ROUND_CLUSTERS, random_state=0).fit(array)
+    assert blocks.block_count == 4
+    assert_consistent(model, X)
+    assert model.inertia_ <= compute_costs(X, centers).min(axis=1).sum()
+    plan = plan_fit(blocks, Settings(ROUND_CLUSTERS, "k-means||", "auto", 1, 300, 1e-4))
+    assert model.n_passes_ == pytest.approx(plan.pass_count, abs=0.3)

@@ -2,7 +2,8 @@
 
 A run makes attempts. The first takes a uniform sample, which costs no pass. If a check finds that it does not stand
 for all rows, the next ones take a priority sample of all rows. Each attempt is a search, rounds of mini-batch updates
-if the sample is small, and a pass over all rows that accepts or rejects the centers.
+if the sample is small, and a pass over all rows that accepts or rejects the centers. At large k, the
+search by regions sees every row, and needs neither a sample nor a second attempt.
 """
 
 import math
@@ -27,6 +28,7 @@ from daskmeans.algorithms.auto.verification import (
 from daskmeans.algorithms.checkpoint import Arrays, Checkpoint
 from daskmeans.algorithms.lloyd import Clustering, Observer, build_clustering, enable_bounds, run_lloyd
 from daskmeans.algorithms.priority import PrioritySample, Request, sample_segment
+from daskmeans.algorithms.regions.rounds import search_regions
 from daskmeans.algorithms.sampling import (
     choose_pilot_centers,
     complete_sample,
@@ -114,6 +116,8 @@ class _Run:
     def train_centers(self, progress: _Progress) -> _Progress:
         """Draw this attempt's sample and search on it. Returns the next attempt, untrained, if the sample is unfit."""
         seed = derive_seed(self.seed, progress.attempt)
+        if self.schedule.region_passes:
+            return self._train_by_regions(progress, seed)
         if progress.attempt == _UNIFORM_ATTEMPT:
             return self._train_on_uniform_sample(seed)
         stage, budget, (sample, self.sample) = (
@@ -131,6 +135,13 @@ class _Run:
         # The centers of a rejected uniform sample may lack whole groups of rows, so they are no start.
         start = progress.centers if progress.attempt and progress.centers else self.init
         return self._search(progress.attempt, training, start, budget, seed)
+
+    def _train_by_regions(self, progress: _Progress, seed: int) -> _Progress:
+        if progress.centers is not None:  # from a checkpoint of format version 1
+            return progress._replace(is_trained=True)
+        centers, estimates = search_regions(self.points, self.n_clusters, seed, self.checkpoint.enter("regions"))
+        round_passes = self.schedule.count_round_passes(self.points.row_count, is_first_sample=False)
+        return _Progress(progress.attempt, centers, True, estimates, round_passes, round_passes > 0)
 
     def _train_on_uniform_sample(self, seed: int) -> _Progress:
         points, row_count = self.points, self.schedule.first_rows
@@ -206,7 +217,7 @@ def run_auto(
 ) -> Clustering:
     if n_clusters == 1:
         return run_lloyd(points, points.build_unit_centers(1), max_iter, _MEAN_TOLERANCE, checkpoint, observe)
-    schedule, stage = plan_schedule(points.plan, n_clusters, tol), checkpoint.enter("lloyd")
+    schedule, stage = plan_schedule(points.plan, points.metric, init, n_clusters, tol), checkpoint.enter("lloyd")
     start = init if isinstance(init, str) else points.build_centers(init)
     is_sampled = schedule.budget.sample_rows < points.row_count
     if isinstance(start, Centers) and (not is_sampled or max_iter < _MIN_REFINED_MAX_ITER):

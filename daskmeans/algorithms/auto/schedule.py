@@ -1,14 +1,19 @@
 """Which rows ``algorithm="auto"`` reads, and when it stops. Both follow from metadata alone."""
 
+import math
 from typing import NamedTuple
 
+import numpy as np
+
 from daskmeans.algorithms.auto.budget import MAX_GATHERED_BYTES, Budget, estimate_pass_seconds, plan_budget
+from daskmeans.algorithms.regions.rounds import count_rounds, is_region_search_faster, is_thinned
 from daskmeans.algorithms.sampling import (
     count_affordable_rows,
     count_sampled_blocks,
     count_uniform_rows,
     is_sampled_by_blocks,
 )
+from daskmeans.assignment.metrics import Metric
 from daskmeans.points.blocks import BlockPlan
 
 DEFAULT_TOLERANCE = 1e-4
@@ -16,6 +21,9 @@ DEFAULT_TOLERANCE = 1e-4
 # excess, and the reassignment that follows gains about as much again.
 _SAMPLE_TOLERANCE = 5e-4
 _ROUND_TOLERANCE = 1e-3  # After rounds, a further pass gains less than the aim.
+# The search by regions ends at the best peer's inertia, although its first exact pass shows a gain of about 0.15%.
+_REGION_TOLERANCE = 2e-3
+_MIN_COSTLY_REGION_PASS_SECONDS = 0.05  # nominal
 _MIN_COSTLY_PASS_SECONDS = 0.02  # nominal; saving a shorter pass is not worth a looser result
 
 # Centers that are fitted to m sampled rows exceed the optimum by about k / m of the inertia, and the update of a pass
@@ -43,12 +51,15 @@ class Schedule(NamedTuple):
         Rounds of mini-batch updates follow the search on a sample that is smaller than this.
     tolerance
         The gain, relative to the inertia, at which the passes over all rows stop.
+    region_passes
+        The passes of the search by regions, which replaces the sample at large k, or 0.
     """
 
     budget: Budget
     first_rows: int
-    sufficient_rows: int
+    sufficient_rows: float
     tolerance: float
+    region_passes: int = 0
 
     def count_round_passes(self, row_count: int, is_first_sample: bool) -> float:
         """Return the passes that rounds take after the search on the uniform sample, or on a priority sample."""
@@ -60,7 +71,7 @@ class Schedule(NamedTuple):
     def predict_passes(self, plan: BlockPlan) -> tuple[float, float]:
         """Return the passes of a run if the blocks are alike, and if the rows are sorted or grouped."""
         row_count = plan.shape.row_count
-        priority_passes = 2 + self.count_round_passes(row_count, False)
+        priority_passes = (self.region_passes or 1) + 1 + self.count_round_passes(row_count, False)
         if not self.first_rows:
             return priority_passes, priority_passes
         if not is_sampled_by_blocks(plan):
@@ -69,7 +80,26 @@ class Schedule(NamedTuple):
         return fraction + self.count_round_passes(row_count, True) + 1, fraction + priority_passes
 
 
-def plan_schedule(plan: BlockPlan, n_clusters: int, tol: float) -> Schedule:
+def _relax_tolerance(tol: float, tolerance: float) -> float:
+    """Return `tolerance`, unless `tol` is higher, or is below its default and so asks for more passes."""
+    return tol if tol < DEFAULT_TOLERANCE else max(tol, tolerance)
+
+
+def plan_schedule(plan: BlockPlan, metric: Metric, init: str | np.ndarray, n_clusters: int, tol: float) -> Schedule:
+    shape = plan.shape
+    if not (isinstance(init, str) and init == "k-means||" and is_region_search_faster(shape, n_clusters, metric)):
+        return _plan_samples(plan, n_clusters, tol)
+    is_costly = estimate_pass_seconds(shape, shape.row_count, n_clusters) >= _MIN_COSTLY_REGION_PASS_SECONDS
+    return Schedule(
+        plan_budget(shape, n_clusters, tol, shape.row_count),
+        0,
+        math.inf if is_thinned(shape, n_clusters) else 0,
+        _relax_tolerance(tol, _REGION_TOLERANCE) if is_costly else tol,
+        count_rounds(shape, n_clusters),
+    )
+
+
+def _plan_samples(plan: BlockPlan, n_clusters: int, tol: float) -> Schedule:
     shape, row_count = plan.shape, plan.shape.row_count
     budget = plan_budget(shape, n_clusters, tol)
     is_large = is_sampled_by_blocks(plan) or row_count * shape.row_bytes > MAX_GATHERED_BYTES
@@ -77,10 +107,7 @@ def plan_schedule(plan: BlockPlan, n_clusters: int, tol: float) -> Schedule:
     if budget.sample_rows >= row_count or not is_costly:
         return Schedule(budget, 0, 0, tol)
 
-    def relax_tolerance(tolerance: float) -> float:
-        return tol if tol < DEFAULT_TOLERANCE else max(tol, tolerance)
-
-    tolerance, affordable_rows = relax_tolerance(_SAMPLE_TOLERANCE), count_affordable_rows(shape, n_clusters)
+    tolerance, affordable_rows = _relax_tolerance(tol, _SAMPLE_TOLERANCE), count_affordable_rows(shape, n_clusters)
     most_rows = int(_SAMPLE_FACTOR * n_clusters / DEFAULT_TOLERANCE)
     sufficient_rows = int(_SAMPLE_FACTOR * n_clusters / min(max(tolerance, DEFAULT_TOLERANCE), _SAMPLE_TOLERANCE))
     max_rows = int(min(_MAX_SAMPLE_FRACTION * row_count, affordable_rows))
@@ -89,7 +116,7 @@ def plan_schedule(plan: BlockPlan, n_clusters: int, tol: float) -> Schedule:
         free_rows = min(int(_FREE_SAMPLE_FRACTION * row_count), most_rows)
         sample_rows = min(max(sufficient_rows, free_rows, _MIN_SAMPLE_ROWS), max_rows)
     elif can_use_rounds:
-        sample_rows, tolerance = min(budget.sample_rows, affordable_rows), relax_tolerance(_ROUND_TOLERANCE)
+        sample_rows, tolerance = min(budget.sample_rows, affordable_rows), _relax_tolerance(tol, _ROUND_TOLERANCE)
     else:
         # Annealing leaves little of the slow convergence that a small gain could hide.
         return Schedule(budget, 0, 0, tolerance if is_large or budget.batch_count else tol)
