@@ -29,7 +29,9 @@ def describe_source(source: Source) -> dict[str, Any]:
         array, metadata = source.array, source.array.metadata
         chunk_shape = list(map(get_largest_chunk, array.shape, array.chunks, strict=True))
         first_file = array.parts[0] if isinstance(array, ConcatenatedArray) else array
-        rows_per_index = source.row_count // array.shape[0]
+        file_axis = array.axis if isinstance(array, ConcatenatedArray) else 0
+        has_all_rows = file_axis in source.feature_axes
+        rows_per_index = source.row_count // max(array.shape[file_axis], 1)
         description |= {
             "format": metadata.format,
             "shape": list(array.shape),
@@ -38,7 +40,7 @@ def describe_source(source: Source) -> dict[str, Any]:
             "files": [
                 {
                     "path": path,
-                    "row_count": length * rows_per_index if source.feature_axes != (0,) else source.row_count,
+                    "row_count": source.row_count if has_all_rows else length * rows_per_index,
                 }
                 for path, length in source.files
             ],

@@ -1,5 +1,3 @@
-import re
-import runpy
 from pathlib import Path
 
 import numpy as np
@@ -8,29 +6,14 @@ import zarr
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-@pytest.fixture
-def run_example(tmp_path, monkeypatch, capsys):
-    """Run an example as a script in an empty directory, and return the numbers in each line that it prints."""
-
-    def run_example(name, *arguments):
-        monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr("sys.argv", [name, *arguments])
-        with pytest.raises(SystemExit) as exit_info:
-            runpy.run_path(EXAMPLES / f"{name}.py", run_name="__main__")
-        assert exit_info.value.code == 0
-        lines = capsys.readouterr().out.replace(",", "").splitlines()
-        return [list(map(float, re.findall(r"\d+(?:\.\d+)?", line))) for line in lines]
-
-    return run_example
+ROOT = Path(__file__).parents[2]
 
 
 def test_every_example_is_tested_and_documented():
-    manual = (EXAMPLES.parent / "docs" / "examples.md").read_text("utf-8")
-    assert [path for path in EXAMPLES.glob("*.py") if f"test_{path.stem}" not in globals()] == []
-    assert [path for path in EXAMPLES.glob("*.py") if path.name not in manual] == []
+    manual = "".join(path.read_text("utf-8") for path in ROOT.glob("docs/*.md"))
+    tests = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/integration/test_*examples.py"))
+    assert [path for path in ROOT.glob("examples/*.py") if f"def test_{path.stem}(" not in tests] == []
+    assert [path for path in ROOT.glob("examples/*.py") if path.name not in manual] == []
 
 
 def test_quantize_photographs(run_example, tmp_path):

@@ -1,15 +1,11 @@
 """The examples for rasters and climate series, on their synthetic data and on files that are passed to them."""
 
-# ruff: noqa: F811
-
 import netCDF4
 import numpy as np
 import pytest
 import rasterio
 import xarray as xr
 from sklearn.metrics import pairwise_distances_argmin
-
-from tests.integration.test_examples import run_example  # noqa: F401
 
 
 def test_land_cover(run_example):
