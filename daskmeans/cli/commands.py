@@ -33,9 +33,10 @@ def add_command(application: typer.Typer, name: str, function: Callable[..., Non
 
     def run_command(context: typer.Context, traceback: bool, **values: Any) -> None:
         if context.args:
-            context.fail(
-                f"Extra argument {context.args[0]!r}. For several files, pass one glob in quotes: 'part-*.h5'."
-            )
+            from daskmeans.io.redaction import redact_urls
+
+            argument = redact_urls(context.args[0])
+            context.fail(f"Extra argument {argument!r}. For several files, pass one glob in quotes: 'part-*.h5'.")
         usage_error = None
         with report_problems(show_traceback=traceback):
             options = {

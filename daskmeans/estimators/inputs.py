@@ -71,7 +71,8 @@ def open_training_inputs(model: Any, X: Any, sample_weight: Any = None, exclude:
     if isinstance(X, Inputs):
         return X
     exclude = [*model.exclude, *exclude, *_list_weight_column(sample_weight)]
-    source = open_source(X, feature_axis=model.feature_axis, columns=model.columns, exclude=exclude)
+    columns = None if model.columns is None else list(model.columns)
+    source = open_source(X, feature_axis=model.feature_axis, columns=columns, exclude=exclude)
     return _add_weights(X, sample_weight, source)
 
 

@@ -180,7 +180,7 @@ class KMeans(CallbackSupportMixin, CenterModel):
         check_centers(values[:, features], metric, "centers")
         values[:, features] = METRICS[metric]().project(values[:, features])
         model = cls(len(values), metric=metric)
-        if has_grid or source.feature_coordinates is not None:
+        if has_grid:
             coordinates = source.feature_coordinates
             model.feature_axis = coordinates.dimensions if coordinates else tuple(range(-len(source.feature_shape), 0))
         store_features(model, source)

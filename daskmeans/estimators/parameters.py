@@ -79,7 +79,7 @@ def check_shared_parameters(estimator: Any) -> None:
 
 
 def _is_label_list(value: Any) -> bool:
-    is_list = not isinstance(value, str) and hasattr(value, "__len__") and not hasattr(value, "discard")
+    is_list = not isinstance(value, (str, set, frozenset)) and hasattr(value, "__len__")
     return is_list and all(isinstance(item, _LABEL_TYPES) for item in value)
 
 

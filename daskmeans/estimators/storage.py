@@ -98,9 +98,6 @@ def load_model(classes: dict[str, type], path: PathLike) -> Any:
         parameters = {name: _decode_sequence(name, value) for name, value in header["parameters"].items()}
         if "init" in arrays:
             parameters["init"] = arrays.pop("init")
-        if parameters.get("feature_weights") is not None and "feature_weights_" in arrays:
-            shape = header["attributes"]["feature_shape_"]
-            parameters["feature_weights"] = arrays["feature_weights_"].reshape(shape).copy()
         estimator = classes[header["estimator"]](**parameters)
         estimator.check_parameters()
         attributes = header["attributes"] | arrays
@@ -115,9 +112,19 @@ def load_model(classes: dict[str, type], path: PathLike) -> Any:
         if content := attributes.get("feature_coordinates_"):
             attributes["feature_coordinates_"] = Coordinates.from_bytes(base64.b64decode(content))
         vars(estimator).update({name: _decode_sequence(name, value) for name, value in attributes.items()})
+        if estimator.feature_weights is not None and estimator.feature_weights_ is not None:
+            estimator.feature_weights = _label_feature_weights(estimator)
     except (KeyError, OSError, TypeError, ValueError) as error:
         raise ValueError(f"{redact_urls(str(path))} is not a valid daskmeans model file: {error}.") from error
     return estimator
+
+
+def _label_feature_weights(model: Any) -> Any:
+    """Return the fitted weights as a parameter that another fit matches by name or coordinate."""
+    if hasattr(model, "feature_names_in_"):
+        return dict(zip(model.feature_names_in_, model.feature_weights_.tolist(), strict=True))
+    weights = model.feature_weights_.reshape(model.feature_shape_).copy()
+    return weights if model.feature_coordinates_ is None else model.feature_coordinates_.to_data_array(weights)
 
 
 def _decode_sequence(name: str, value: Any) -> Any:
