@@ -86,9 +86,8 @@ def report_model(printer: Printer, path: str) -> dict[str, Any]:
 
 def report_source(printer: Printer, description: dict[str, Any], columns: dict[str, str] | None = None) -> None:
     """Print the `description` of a source, or of an N-D array whose feature axis is unknown."""
-    axes = {
-        key.capitalize(): " x ".join(map(str, description.get(key) or ())) for key in ("shape", "dimensions", "chunks")
-    }
+    separators = {"shape": " x ", "dimensions": ", ", "chunks": " x "}
+    axes = {key.capitalize(): text.join(map(str, description.get(key) or ())) for key, text in separators.items()}
     printer.print_fields({"Source": description["source"], "Format": description.get("format"), **axes})
     for dimension, (first, last) in description.get("coordinate_ranges", {}).items():
         printer.print_fields({"Coordinate": f"{dimension} from {first} to {last}"})

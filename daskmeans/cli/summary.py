@@ -37,6 +37,7 @@ def summarize_columns(source: Source) -> dict[str, str]:
 
 def describe_model(model: Any) -> dict[str, Any]:
     used_count = int(model.cluster_sizes_.sum())
+    labeled_count = getattr(model, "n_labeled_", used_count)
     return {
         "n_clusters": len(model.cluster_centers_),
         "n_features": model.n_features_in_,
@@ -44,7 +45,7 @@ def describe_model(model: Any) -> dict[str, Any]:
         "n_omitted": model.n_omitted_,
         "n_partly_missing": model.n_partly_missing_,
         "inertia": model.inertia_,
-        "distortion": model.inertia_ / used_count if used_count else None,
+        "distortion": model.inertia_ / labeled_count if labeled_count else None,
         "n_iter": model.n_iter_,
         "n_passes": model.n_passes_,
         "cluster_sizes": model.cluster_sizes_,

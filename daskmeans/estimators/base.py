@@ -9,7 +9,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Cluster
 from daskmeans.algorithms import members
 from daskmeans.assignment.metrics import METRICS, Metric
 from daskmeans.estimators import parameters
-from daskmeans.estimators.center_cache import CentersAttribute, get_centers, remove_cache
+from daskmeans.estimators.center_cache import CentersAttribute, adopt_centers, get_centers, remove_cache
 from daskmeans.estimators.inputs import open_query_inputs
 from daskmeans.estimators.job import QueryJob
 from daskmeans.estimators.labeled_results import build_dataset
@@ -61,6 +61,10 @@ class CenterModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
             state.pop("labels_", None)  # Lazy labels refer to the input.
         remove_cache(self, state)
         return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        adopt_centers(self)
 
     @property
     def _n_features_out(self) -> int:

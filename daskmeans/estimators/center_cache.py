@@ -15,6 +15,7 @@ _ATTRIBUTE, _CACHE = "cluster_centers_", "_center_cache"
 # The square root of a feature weight of 0, relative to the largest one. The kernels sum scaled features, so a scale
 # of 0 would lose the feature's mean. This power of two keeps it exactly, and its square is lost in any other cost.
 _ZERO_WEIGHT_SCALE = 2.0**-300
+_DOMAIN_TOLERANCE = 1e-9  # above the relative change of a center that is projected a second time
 
 
 class PackedCenters(NamedTuple):
@@ -127,7 +128,11 @@ def _pack_centers(values: np.ndarray, metric_name: str, scales: tuple[Any, ...],
         offsets = np.array(offsets, np.float64)
         if offsets.shape != (len(values),) or not np.isfinite(offsets).all():
             raise ValueError(f"cluster_offsets_ must be None or {len(values)} finite values, one per center.")
-    return PackedCenters(Centers(values.copy(), build_metric(metric_name, *scales), offsets=offsets), features)
+    metric = build_metric(metric_name, *scales)
+    # Assigned centers may be outside the metric's domain. Fitted ones must keep their bits.
+    if (projected := metric.project(values)) is not values and not np.allclose(projected, values, _DOMAIN_TOLERANCE, 0):
+        values = projected
+    return PackedCenters(Centers(values.copy(), metric, offsets=offsets), features)
 
 
 def _is_packed(values: np.ndarray, packed: PackedCenters) -> bool:
@@ -195,6 +200,12 @@ def store_centers(model: Any, centers: Centers, source: Source, weights: np.ndar
     is_reusable = centers.order is None and centers.offsets is None and weights is None
     cache.packed = PackedCenters(centers, source.feature_indices) if is_reusable else None
     cache.scales = _copy_scales(model)
+
+
+def adopt_centers(model: Any) -> None:
+    """Copy centers that are a view of a pickle's buffer, whose other references cannot be counted."""
+    if is_fitted(model) and not (values := vars(model)[_ATTRIBUTE]).flags.owndata:
+        vars(model)[_ATTRIBUTE] = np.array(values)
 
 
 def remove_cache(model: Any, state: dict[str, Any]) -> None:

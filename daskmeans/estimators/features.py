@@ -1,6 +1,7 @@
 """The features of a fit: those that it leaves out, their weights, and their description on the model."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,11 +31,8 @@ def remove_missing_features(source: Source, feature_axis: Any, omits_nan: bool) 
         return source
     with open_points(source, None, Euclidean(), 1, omits_nan=True, is_reused=False) as points:
         is_missing = find_missing_features(points)
-    selected = source.select_features(
-        np.flatnonzero(~is_missing) if not is_missing.all() else np.arange(len(is_missing))
-    )
-    selected.opening_passes += 1
-    return selected
+    source = replace(source, opening_passes=source.opening_passes + 1)
+    return source.select_features(np.flatnonzero(~is_missing)) if is_missing.any() and not is_missing.all() else source
 
 
 def probe_missing_features(source: Source) -> np.ndarray:

@@ -76,7 +76,7 @@ class Job:
         store_label_rules(model, points, clustering.centers)
         store_centers(model, clustering.centers, source, self.feature_weights)
         model.cluster_sizes_, model.cluster_weights_ = statistics.sizes, statistics.weights.copy()
-        model.inertia_ = statistics.inertia
+        model.inertia_, model.n_labeled_ = statistics.inertia, int(model.cluster_sizes_.sum())
         model.n_omitted_, model.n_partly_missing_ = statistics.omitted_count, statistics.partly_missing_count
         model.n_iter_ = min(clustering.iteration_count, model.max_iter)
         model.n_passes_ = points.log.rows_read / source.row_count + source.opening_passes
@@ -141,6 +141,8 @@ class FitJob(Job):
     def _select_features(self, settings: Settings | None) -> None:
         model = self.model
         self.source = source = remove_missing_features(self.inputs.prepare(), model.feature_axis, self.omits_nan)
+        if source.feature_indices is not None:
+            notices.report_missing_features(self.inputs.source, source.feature_indices)
         if model.feature_weights is not None:
             self.feature_weights = resolve_feature_weights(model.feature_weights, source)
         if settings is None:

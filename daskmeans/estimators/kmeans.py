@@ -96,6 +96,8 @@ class KMeans(CallbackSupportMixin, CenterModel):
         The rows that passes visited, divided by the row count. Work on the sample is not counted.
     history_ : list of dict
         The "stage" and the "inertia" of each step. Entries of the "lloyd" stage have the next update's "gain" too.
+    n_labeled_ : int
+        The rows that `inertia_` describes: after ``partial_fit``, those of the last batch.
     n_omitted_, n_partly_missing_ : int
         The omitted rows, and those of them that had any value.
     n_features_in_ : int
@@ -245,7 +247,7 @@ class KMeans(CallbackSupportMixin, CenterModel):
             if (count := len(query.centers)) != self.n_clusters:
                 raise ValueError(f"n_clusters={self.n_clusters}, but the model has {count} centers. Call 'fit'.")
             if not query.source.row_count:  # an empty shard
-                self.labels_, self.inertia_ = query.compute_labels(), 0.0
+                self.labels_, self.inertia_, self.n_labeled_ = query.compute_labels(), 0.0, 0
                 return self
             with query.open_points(is_reused=True) as points:
                 self._update_centers(query, points, query.rescale_centers(points), is_first=False)

@@ -45,6 +45,18 @@ def warn_of_dominant_feature(source: Source, points: Points) -> None:
         )
 
 
+def _list_features(source: Source, indices: np.ndarray) -> str:
+    names = [describe_feature(source, index) for index in indices[:_LISTED_FEATURE_COUNT]]
+    return ", ".join(names) + (f" and {len(indices) - len(names):,} more" if len(indices) > len(names) else "")
+
+
+def report_missing_features(source: Source, kept_indices: np.ndarray) -> None:
+    """Name the features of `source` that are left out because every row lacks them."""
+    features = _list_features(source, np.delete(np.arange(source.feature_count), kept_indices))
+    level = logging.INFO if len(source.feature_shape) > 1 else logging.WARNING  # Grids usually have a mask.
+    logger.log(level, "Left out %s, which no row has; the centers are NaN there.", features)
+
+
 def describe_missing_counts(source: Source, counts: np.ndarray) -> str:
     """Return the features that are missing most often, each with its number of rows."""
     if (column := get_vector_column(source.feature_names)) is not None:
@@ -88,7 +100,7 @@ def explain_lack_of_rows(source: Source) -> Iterator[None]:
         indices = np.flatnonzero(probe_missing_features(source))
         if not 0 < len(indices) < source.feature_count:
             raise
-        features = ", ".join(describe_feature(source, index) for index in indices[:_LISTED_FEATURE_COUNT])
+        features = _list_features(source, indices)
         raise ValueError(
             f"{error} The rows lack {features}; leave such features out with exclude (--exclude)."
         ) from None

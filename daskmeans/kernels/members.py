@@ -1,17 +1,19 @@
 """Selection of the rows with the lowest keys in each cluster."""
 
+from typing import Any
+
 import numpy as np
 
 from daskmeans.kernels.compilation import inline, kernel, subroutine
 
 
 @inline
-def _is_after(first: int, second: int, keys: np.ndarray, indices: np.ndarray) -> bool:
+def _is_after(first: Any, second: Any, keys: np.ndarray, indices: np.ndarray) -> bool:
     return keys[first] > keys[second] or (keys[first] == keys[second] and indices[first] > indices[second])
 
 
 @subroutine
-def _sift_down(heaps: np.ndarray, start: int, size: int, node: int, keys: np.ndarray, indices: np.ndarray) -> None:
+def _sift_down(heaps: np.ndarray, start: Any, size: int, node: Any, keys: np.ndarray, indices: np.ndarray) -> None:
     """Restore the max-heap ``heaps[start : start + size]`` of row positions below `node`."""
     position = heaps[start + node]
     while 2 * node + 1 < size:

@@ -19,7 +19,8 @@ def test_update_continues_the_running_means(run_cli, run_json, table):
     expected = KMeans.load("model.npz").partial_fit(table[1::2])
     run_cli("update model.npz second.csv --model other.npz")
     assert KMeans.load("model.npz").cluster_sizes_.tolist() == [50] * 3
-    assert run_json("update model.npz second.csv --labels labels.npy")["cluster_sizes"] == [100] * 3
+    result = run_json("update model.npz second.csv --labels labels.npy")
+    assert (result["cluster_sizes"], result["distortion"]) == ([100] * 3, pytest.approx(expected.inertia_ / 150))
     for path in "model.npz", "other.npz":
         assert_allclose(KMeans.load(path).cluster_centers_, expected.cluster_centers_)
     assert_array_equal(np.load("labels.npy"), expected.labels_)
@@ -88,6 +89,13 @@ def test_grid_to_one_file(run_cli, run_json):
     xr.testing.assert_equal(
         written["center"].drop_vars("cluster", errors="ignore"), model.to_xarray()["center"].drop_vars("cluster")
     )
+
+
+def test_written_labels_meet_the_size_bounds(run_cli):
+    run_cli("fit points.zarr -k 4 --max-cluster-size 75 --labels l.csv --distances --sample s.csv --model model.npz")
+    assert np.bincount(pd.read_csv("l.csv")["label"]).tolist() == [75] * 4
+    assert np.bincount(pd.read_csv("s.csv")["label"]).tolist() == [75] * 4
+    assert "at least 75" in run_cli("fit points.zarr -k 4 --max-cluster-size 74", exit_code=1).stderr
 
 
 def test_info_predicts_the_passes(run_json):

@@ -195,7 +195,15 @@ def test_every_change_of_the_centers_reaches_predict():
 def test_unreachable_centers_are_not_compared(monkeypatch):
     model = KMeans(3).fit(X)
     model.cluster_centers_ = centers = model.cluster_centers_ + 1
-    expected = model.predict(X)
+    restored = pickle.loads(pickle.dumps(model, protocol=5))
+    expected, _ = model.predict(X), restored.predict(X)
     monkeypatch.setattr(center_cache, "_is_packed", lambda *_: pytest.fail("The centers were compared."))
     assert_array_equal(model.predict(X), expected)
+    assert_array_equal(restored.predict(X), expected)
     assert_array_equal(expected, compute_costs(X, centers).argmin(axis=1))
+
+
+def test_assigned_cosine_centers_need_no_unit_length():
+    model = KMeans(6, metric="cosine").fit(X)
+    model.cluster_centers_ = CENTERS[:6]
+    assert_allclose(model.transform(X), compute_costs(X, CENTERS[:6], "cosine"), atol=1e-12)
