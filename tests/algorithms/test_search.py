@@ -7,6 +7,7 @@ import pytest
 from sklearn import datasets
 
 from daskmeans import KMeans
+from daskmeans.algorithms import minibatch
 from daskmeans.algorithms.auto.outliers import move_centers_to_outliers
 from daskmeans.algorithms.auto.packed import search_packed_rows
 from daskmeans.algorithms.auto.splitting import propose_merges
@@ -68,6 +69,18 @@ def test_merges_have_the_lowest_ward_cost(n_clusters):
     costs[:, weights == 0] = costs[np.diag_indices(n_clusters)] = np.inf
     np.testing.assert_allclose(merges.costs, costs.min(axis=1))
     np.testing.assert_allclose(merges.costs, costs[np.arange(n_clusters), merges.partners])
+
+
+def test_annealing_on_held_batches_equals_that_on_drawn_ones(monkeypatch):
+    X = make_blobs(12_000, 24, 30, spread=1)[0]
+    points = MemoryPoints.from_rows(X, np.random.default_rng(0).uniform(size=len(X)), Euclidean(), 30)
+    start = Centers(X[:30], Euclidean())
+    centers, held = minibatch.anneal_centers(points, start, 1100, 25)
+    monkeypatch.setattr(minibatch, "_MAX_HELD_BYTES", 0)
+    expected, _ = minibatch.anneal_centers(points, start, 1100, 25)
+    assert held.plan.block_count == 10
+    np.testing.assert_array_equal(centers.values, expected.values)
+    assert held.compute_statistics(centers).inertia == pytest.approx(points.compute_statistics(centers).inertia)
 
 
 def test_redundant_centers_move_to_distant_rows_of_positive_weight():

@@ -23,6 +23,8 @@ _CHEAP_PASS_SECONDS = 0.005  # Below this, only a sample that is large enough fo
 _SMALL_PASS_SECONDS = 0.001  # Below this, the passes to a fixed point take a few milliseconds.
 REFINEMENT_ROWS_PER_CENTER = 2000  # enough to converge to within 0.05%
 _SEARCH_ROWS_PER_CENTER = 300  # enough to rank local minima that differ by about 0.1%
+# Time beyond this many passes buys more rows, up to a limit: further trials would only fit the subset's noise.
+_AMPLE_TRIAL_PASSES, _MAX_SEARCH_ROWS_PER_CENTER = 80, 1000
 _MIN_SEARCH_ROWS = 4096  # A pass over fewer is mostly overhead.
 _FREE_SEARCH_FRACTION = 1 / 500  # Beside a pass over all rows, a search on this fraction costs nothing.
 _NOISY_FEATURE_COUNT, _FEATURES_PER_ROW_FACTOR = 768, 256  # see scale_rows
@@ -164,6 +166,8 @@ def plan_budget(shape: RowShape, n_clusters: int, tol: float, sample_rows: int |
     free_rows = min(int(_FREE_SEARCH_FRACTION * row_count), REFINEMENT_ROWS_PER_CENTER * n_clusters)
     search_rows = min(max(_SEARCH_ROWS_PER_CENTER * n_clusters, _MIN_SEARCH_ROWS, free_rows), sample_rows)
     seconds = _plan_search_seconds(shape, n_clusters, search_rows, is_sampled, batch_count > 0)
+    ample_rows = int(_PARALLEL_SPEEDUP * seconds / _AMPLE_TRIAL_PASSES / row_seconds) * (not batch_count)
+    search_rows = min(max(search_rows, min(ample_rows, _MAX_SEARCH_ROWS_PER_CENTER * n_clusters)), sample_rows)
     affordable_rows = int(
         max(_MAX_TRIAL_OVERRUN * seconds, _AFFORDABLE_TRIAL_SECONDS) / _MIN_TRIAL_PASSES / row_seconds
     )
@@ -185,5 +189,6 @@ def plan_budget(shape: RowShape, n_clusters: int, tol: float, sample_rows: int |
 
 def plan_narrow_budget(budget: Budget, narrow: RowShape, n_clusters: int) -> Budget:
     """Return the budget for a search on `narrow`, which has the search rows of `budget` but fewer features."""
-    pass_count = _count_trial_passes(narrow, narrow.row_count, n_clusters, budget.seconds)
+    seconds = budget.seconds if narrow.is_sparse else min(budget.seconds, _DENSE_BASE_SECONDS)
+    pass_count = _count_trial_passes(narrow, narrow.row_count, n_clusters, seconds)
     return budget._replace(search_rows=narrow.row_count, trial_passes=pass_count, batch_count=0)

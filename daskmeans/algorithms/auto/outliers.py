@@ -15,8 +15,9 @@ from daskmeans.points.pool import map_threads
 
 # Two rows of one cluster are about twice its mean cost apart, so a row of lower cost gains nothing from a neighbor.
 _MIN_COST_RATIO = 2
-_OUTLIERS_PER_CENTER, _MIN_OUTLIER_COUNT = 8, 256  # Seeding on these costs a small fraction of a pass.
-_CANDIDATE_FRACTION = 0.5  # of the centers; disjoint merges cannot free more in one round
+_OUTLIERS_PER_CANDIDATE, _MIN_OUTLIER_COUNT = 16, 256  # Seeding on these costs a small fraction of a pass.
+# Candidates per center: few in the first round, which usually finds nothing, and then all that disjoint merges free.
+_FIRST_CANDIDATE_FRACTION, _CANDIDATE_FRACTION = 1 / 8, 1 / 2
 _MIN_CANDIDATE_COUNT, _MAX_CANDIDATE_COUNT = 4, 512  # The upper limit keeps a round linear in k.
 _SEEDING_TRIAL_COUNT = 2  # Distant rows dominate the draws, so more trials change little.
 _MIN_ROUND_GAIN = 1e-3  # of the inertia; another round costs a pass
@@ -32,8 +33,10 @@ class OutlierClusters(NamedTuple):
     statistics: Statistics
 
 
-def propose_outlier_clusters(points: MemoryPoints, centers: Centers, seed: int, min_gain: float = 0) -> OutlierClusters:
-    """Cluster the costliest rows, after one pass, and return the clusters that gain more than `min_gain`."""
+def propose_outlier_clusters(
+    points: MemoryPoints, centers: Centers, seed: int, min_gain: float = 0, fraction: float = _FIRST_CANDIDATE_FRACTION
+) -> OutlierClusters:
+    """After one pass, fit `fraction` candidates per center to the costliest rows, and return those above `min_gain`."""
     segments = points.list_segments()
     results = list(map_threads(lambda segment: segment.assign(centers, with_costs=True, with_totals=True), segments))
     statistics = reduce(Statistics.merge, (result.statistics for result in results))
@@ -47,16 +50,14 @@ def propose_outlier_clusters(points: MemoryPoints, centers: Centers, seed: int, 
     del results
     if not len(costs):
         return OutlierClusters(centers.values[:0], costs, costs, statistics)
-    limit = max(
-        _OUTLIERS_PER_CENTER * min(len(centers), int(_MAX_CANDIDATE_COUNT / _CANDIDATE_FRACTION)), _MIN_OUTLIER_COUNT
-    )
+    count = int(np.clip(fraction * len(centers), _MIN_CANDIDATE_COUNT, _MAX_CANDIDATE_COUNT))
+    limit = max(_OUTLIERS_PER_CANDIDATE * count, _MIN_OUTLIER_COUNT)
     rank = max(len(costs) - limit, 0)
     kept = np.flatnonzero(costs >= np.partition(costs, rank)[rank])
     kept = kept[np.lexsort((indices[kept], -costs[kept]))[:limit]]
     kept = kept[np.argsort(indices[kept])]
     outliers, costs = points.take(indices[kept]), costs[kept]
 
-    count = int(np.clip(_CANDIDATE_FRACTION * len(centers), _MIN_CANDIDATE_COUNT, _MAX_CANDIDATE_COUNT))
     candidates = seed_greedily(outliers, points.metric, min(count, len(costs)), seed, _SEEDING_TRIAL_COUNT, costs)
     rows = MemoryPoints.from_rows(outliers.rows, None, points.metric, len(candidates))
     labels, candidate_costs = rows.assign(candidates)
@@ -71,20 +72,23 @@ def propose_outlier_clusters(points: MemoryPoints, centers: Centers, seed: int, 
 
 
 def move_centers_to_outliers(points: MemoryPoints, centers: Centers, seed: int) -> Centers:
-    """Give distant rows the centers that merges free, while that is certain to gain."""
+    """Give distant rows the centers that merges free, while that is certain to gain. The others move to their means."""
     for round_index in range(_MAX_ROUNDS):
         values, weights, gains, statistics = propose_outlier_clusters(
-            points, centers, derive_seed(seed, "outliers", round_index)
+            points,
+            centers,
+            derive_seed(seed, "outliers", round_index),
+            fraction=_CANDIDATE_FRACTION if round_index else _FIRST_CANDIDATE_FRACTION,
         )
+        centers = centers.move_to(statistics.compute_update(centers).values)
         if not len(gains):
             break
-        means = centers.move_to(statistics.compute_update(centers).values)
-        merges = propose_merges(means, statistics.weights)
+        merges = propose_merges(centers, statistics.weights)
         merge_costs = merges.costs[list(list_disjoint_merges(merges, np.zeros(len(centers), bool)))][: len(gains)]
         net_gains = gains[: len(merge_costs)] - merge_costs
         if not (count := np.count_nonzero(net_gains > 0)):
             break
-        grown = centers.derive(np.concatenate([means.values, values[:count]]))
+        grown = centers.derive(np.concatenate([centers.values, values[:count]]))
         centers = merge_cheapest(grown, np.concatenate([statistics.weights, weights[:count]]), len(centers))
         if net_gains[:count].sum() <= _MIN_ROUND_GAIN * statistics.inertia:
             break

@@ -12,11 +12,11 @@ from daskmeans.algorithms.auto.budget import (
 from daskmeans.algorithms.auto.growth import search_by_growth
 from daskmeans.algorithms.auto.outliers import move_centers_to_outliers
 from daskmeans.algorithms.auto.packed import is_packing_worthwhile, search_packed_rows
-from daskmeans.algorithms.auto.projection import may_project, project_rows
+from daskmeans.algorithms.auto.projection import choose_projections, may_project
 from daskmeans.algorithms.auto.training import TrainingSet
 from daskmeans.algorithms.greedy import seed_greedily
 from daskmeans.algorithms.hartigan import run_transfers
-from daskmeans.algorithms.lloyd import Clustering, run_lloyd
+from daskmeans.algorithms.lloyd import Clustering, enable_bounds, run_lloyd
 from daskmeans.algorithms.minibatch import anneal_centers
 from daskmeans.algorithms.seeding import choose_initial_centers
 from daskmeans.assignment.centers import Centers
@@ -82,7 +82,7 @@ def _swap_centers(training: TrainingSet, start: str | Centers, n_clusters: int, 
 
 
 def _compute_means(rows: Rows, weights: np.ndarray, labels: np.ndarray, metric: Metric, n_clusters: int) -> Centers:
-    points = MemoryPoints.from_rows(rows, weights, metric, 1)
+    points = MemoryPoints.from_rows(rows, weights if len(weights) else None, metric, 1)
     anchors = points.build_unit_centers(n_clusters)
     statistics = points.blocks[0].whole.accumulate(labels, anchors, with_totals=True).statistics
     return anchors.move_to(statistics.compute_update(anchors).values)
@@ -90,52 +90,64 @@ def _compute_means(rows: Rows, weights: np.ndarray, labels: np.ndarray, metric: 
 
 def _search_projections(training: TrainingSet, init: str, n_clusters: int, budget: Budget, seed: int) -> _Result | None:
     """Search on projections of the rows, if there are any, and return the means of the clusters in all features."""
-    row_set, metric, labels = training.get_rows(budget.search_rows), training.points.metric, None
-    for narrow in project_rows(row_set, metric, n_clusters, seed):
+    (_, rows, weights), metric, labels = training.get_rows(budget.search_rows), training.points.metric, None
+    for projection in choose_projections(rows, weights, metric, n_clusters, seed):
+        narrow = projection.apply(rows, weights, n_clusters)
         start: str | Centers = init
         if labels is not None:
-            start = _compute_means(narrow.blocks[0].whole.rows, row_set.weights, labels, narrow.metric, n_clusters)
+            start = _compute_means(narrow.blocks[0].whole.rows, weights, labels, narrow.metric, n_clusters)
             budget = budget._replace(seconds=_CHECK_SHARE * budget.seconds)
-        narrow_budget, narrow_set = (
-            plan_narrow_budget(budget, narrow.shape, n_clusters),
-            TrainingSet(narrow, None, n_clusters, seed),
+        narrow_budget = plan_narrow_budget(budget, narrow.shape, n_clusters)
+        centers, estimates = _swap_centers(
+            TrainingSet(narrow, None, n_clusters, seed), start, n_clusters, narrow_budget, seed
         )
-        centers, estimates = _swap_centers(narrow_set, start, n_clusters, narrow_budget, seed)
         labels = narrow.assign(centers)[0]
     if labels is None:
         return None
-    return _compute_means(row_set.rows, row_set.weights, labels, metric, n_clusters), estimates
+    if not (training.is_complete or narrow.shape.is_sparse):  # Most of the refinement is cheaper here too.
+        rows, weights = training.points.blocks[0].whole.rows, training.points.blocks[0].whole.weights
+        narrow = projection.apply(rows, weights, n_clusters)
+        tolerance = _SAMPLING_ERROR_FRACTION * n_clusters / narrow.row_count
+        clustering = run_lloyd(narrow, centers, _MAX_REFINEMENT_ITERATIONS, tolerance, has_momentum=True)
+        labels = narrow.assign(clustering.centers)[0]
+    return _compute_means(rows, weights, labels, metric, n_clusters), estimates
 
 
-def _anneal_centers(training: TrainingSet, centers: Centers, budget: Budget) -> Centers:
-    """Return the annealed centers, unless they are clearly worse."""
-    points = training.get_points(REFINEMENT_ROWS_PER_CENTER * len(centers))
-    annealed = anneal_centers(points, centers, budget.batch_rows, budget.batch_count)
-    probe, centers = training.get_points(_PROBE_ROWS_PER_CENTER * len(centers)), centers.derive(centers.values)
-    is_better = (
-        probe.compute_statistics(annealed).inertia < _MAX_PROBE_RATIO * probe.compute_statistics(centers).inertia
+def _anneal_centers(training: TrainingSet, centers: Centers, budget: Budget) -> tuple[Centers, MemoryPoints]:
+    """Return the annealed centers, unless they are clearly worse, and the training set in its cheapest form."""
+    subset = training.get_points(REFINEMENT_ROWS_PER_CENTER * len(centers))
+    annealed, points = anneal_centers(subset, centers, budget.batch_rows, budget.batch_count)
+    probe = training.get_points(_PROBE_ROWS_PER_CENTER * len(centers))
+    before, after = (probe.compute_statistics(each.derive(each.values)).inertia for each in (centers, annealed))
+    return (
+        annealed if after < _MAX_PROBE_RATIO * before else centers,
+        points if subset is training.points else training.points,
     )
-    return annealed if is_better else centers
 
 
 def search_centers(training: TrainingSet, start: str | Centers, n_clusters: int, budget: Budget, seed: int) -> _Result:
     """Return centers near a good minimum, from a seeding method or earlier centers, and the estimated inertias."""
-    points, is_sparse = training.get_points(budget.search_rows), training.points.shape.is_sparse
+    points, result = training.get_points(budget.search_rows), None
+    is_sparse = points.shape.is_sparse
     if (
         isinstance(start, str)
         and (is_sparse or budget.trial_passes)
         and may_project(points.shape, points.metric, n_clusters)
-        and (result := _search_projections(training, start, n_clusters, budget, seed))
     ):
-        start, estimates = result
-        if is_sparse or points.compute_statistics(start).inertia <= (1 + _MAX_MINOR_COST) * estimates[-1]:
-            return move_centers_to_outliers(training.points, start, seed), estimates
-    centers, estimates = _swap_centers(training, start, n_clusters, budget, seed)
-    if budget.batch_count:
-        centers = _anneal_centers(training, centers, budget)
+        result = _search_projections(training, start, n_clusters, budget, seed)
+    if (
+        result
+        and not is_sparse
+        and points.compute_statistics(result[0]).inertia > (1 + _MAX_MINOR_COST) * result[1][-1]
+    ):
+        start, result = result[0], None
+    centers, estimates = result or _swap_centers(training, start, n_clusters, budget, seed)
     if budget.is_small and points is training.points and budget.trial_passes > 1:  # Many trials saw every row.
         return centers, estimates
-    return move_centers_to_outliers(training.points, centers, seed), estimates
+    points = training.points
+    if budget.batch_count and not result:
+        centers, points = _anneal_centers(training, centers, budget)
+    return move_centers_to_outliers(points, enable_bounds(points, centers), seed), estimates
 
 
 def refine_centers(training: TrainingSet, centers: Centers, budget: Budget, tol: float) -> _Result:
