@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from daskmeans.algorithms.balancing.sizes import SizeBounds
-from daskmeans.algorithms.balancing.transport import Duals, solve_transport
+from daskmeans.algorithms.balancing.transport import Duals, Routing, solve_transport
 from daskmeans.algorithms.lloyd import Clustering, build_clustering
 from daskmeans.algorithms.seeds import derive_seed
 from daskmeans.assignment.candidates import Candidates
@@ -22,6 +22,8 @@ from daskmeans.points.segment import Segment
 from daskmeans.rows import RowSet
 
 _MARGIN_FACTOR = 3  # The offsets seldom shift by more than this many times their last shift.
+# In mean costs. Most problems end within the first few; the others have groups of rows that are far apart.
+_SHIFT_LIMITS = (1, 1, 2, 2, 4, 4, 8, 16, 64, 1024, np.inf)
 _MAX_GAIN_RATIO = 8  # of an iteration with momentum to the next update, where the assignments are optimal
 _TIE_TOLERANCE = 2.0**-44  # relative to a score and its offset: above their accumulated rounding
 _MAX_TIED_FRACTION = 1e-3  # of the rows: duplicates whose perturbations round to the same score
@@ -68,14 +70,42 @@ class BoundedSample:
             pass
         return candidates
 
-    def _route(self, candidates: Candidates, duals: Duals, max_margin: float) -> tuple[Duals, np.ndarray, float]:
+    def _route(
+        self, candidates: Candidates, duals: Duals, max_margin: float = np.inf, max_shift: float = np.inf
+    ) -> Routing:
         sizes = np.bincount(candidates.labels[:, 0], minlength=self.n_clusters)
-        routing = solve_transport(candidates, 1, sizes, duals, self.limits, max_margin)
-        if not routing.is_optimal and max_margin < np.inf:
-            return self._route(candidates, duals, np.inf)
-        if not self.limits[0] <= routing.sizes.min() <= routing.sizes.max() <= self.limits[1]:
+        routing = solve_transport(candidates, 1, sizes, duals, self.limits, max_margin, max_shift)
+        if not (routing.is_optimal or routing.is_limited) and max_margin < np.inf:
+            return self._route(candidates, duals, max_shift=max_shift)
+        if not (routing.is_optimal or routing.is_limited or self._is_feasible(routing.sizes)):
             raise ValueError("The costs of rows to distant centers overflow float64. Scale down the values of X.")
-        return routing.duals, routing.get_labels(candidates), float(np.ptp(routing.shifts))
+        return routing
+
+    def _is_feasible(self, sizes: np.ndarray) -> bool:
+        return bool(self.limits[0] <= sizes.min() and sizes.max() <= self.limits[1])
+
+    def _solve(
+        self, centers: Centers, duals: Duals, candidates: Candidates, max_margin: float = np.inf
+    ) -> tuple[Duals, np.ndarray, float]:
+        """Return duals, feasible labels and the last shifts' range. `candidates` must include feasible labels.
+
+        A few candidates describe the problem only near the offsets under which they were listed, and a distant one
+        would set far too large an offset. So the shifts have a limit, and new candidates are added while it binds.
+        """
+        first, first_offsets = candidates, duals.offsets
+        cost = 0.0  # With a row for each pair of clusters, some required candidate is near enough without a limit.
+        if len(self) < self.n_clusters**2:
+            cost = max(float((first.scores[:, 0] - first_offsets[first.labels[:, 0]]).mean()), 0.0)
+        for factor in _SHIFT_LIMITS:
+            routing = self._route(candidates, duals, max_margin, factor * cost if cost else np.inf)
+            duals, labels, max_margin = routing.duals, routing.get_labels(candidates), np.inf
+            if not routing.is_limited:
+                break
+            listed = self.list_candidates(centers, duals, labels)
+            scores = np.maximum(first.scores + (duals.offsets - first_offsets)[first.labels], listed.scores[:, :1])
+            scores[(first.labels[:, :, None] == listed.labels[:, None]).any(axis=2)] = np.inf
+            candidates = Candidates(np.hstack([listed.labels, first.labels]), np.hstack([listed.scores, scores]))
+        return duals, labels, float(np.ptp(routing.shifts))
 
     def _summarize(self, centers: Centers, labels: np.ndarray, history: tuple) -> Clustering:
         reduction = Reduction("balancing", _sum_labeled_rows, Statistics.merge, (centers, labels))
@@ -88,7 +118,8 @@ class BoundedSample:
         else:
             labels, history = previous.labels, previous.clustering.history
             max_margin = _MARGIN_FACTOR * previous.shift_range or np.inf
-        duals, labels, shift_range = self._route(self.list_candidates(centers, duals, labels), duals, max_margin)
+        candidates = self.list_candidates(centers, duals, labels)
+        duals, labels, shift_range = self._solve(centers, duals, candidates, max_margin)
         return Solution(self._summarize(centers, labels, history), duals, labels, shift_range)
 
     def optimize_labels(self, solution: Solution) -> tuple[Solution, Candidates]:
@@ -100,7 +131,7 @@ class BoundedSample:
                 break
             if round_index >= _NARROW_ROUNDS:
                 candidates = self._add_random_candidates(candidates, clustering.centers, duals, round_index)
-            duals, labels, shift_range = self._route(candidates, duals, np.inf)
+            duals, labels, shift_range = self._solve(clustering.centers, duals, candidates)
         if round_index:
             clustering = self._summarize(clustering.centers, labels, clustering.history[:-1])
         return Solution(clustering, duals, labels, shift_range), candidates
@@ -110,6 +141,16 @@ class BoundedSample:
         labels = (draw_uniforms(derive_seed(seed), self.rows.indices) * self.n_clusters).astype(np.int32)
         pairs = zip(candidates, self.list_candidates(centers, duals, labels), strict=True)
         return Candidates(*(np.column_stack([listed, added[:, -1]]) for listed, added in pairs))
+
+    def _relocate_empty_clusters(self, solution: Solution) -> np.ndarray:
+        """Return the updated centers, with each empty one on the row of highest score of another cluster."""
+        (centers, statistics, update, *_), labels = solution.clustering, solution.labels
+        costs = self.points.blocks[0].whole.accumulate(labels, centers, with_costs=True).costs
+        order = np.argsort(-(costs + solution.duals.offsets[labels]), kind="stable")
+        empty, values = np.flatnonzero(statistics.sizes == 0), update.values.copy()
+        rows = order[np.sort(np.unique(labels[order], return_index=True)[1])[: len(empty)]]
+        values[empty[: len(rows)]] = self.points.build_centers(self.rows.select(rows).rows).values
+        return values
 
     def run_lloyd(
         self, solution: Solution, max_iter: int, tol: float, observe: Callable[[Clustering], bool] | None = None
@@ -122,10 +163,13 @@ class BoundedSample:
             if (observe is not None and observe(clustering)) or clustering.inertia == 0:
                 break
             # New candidates can gain much more than new centers, so the last iteration must have gained little too.
-            if max(clustering.gain, last_gain / _MAX_GAIN_RATIO) <= tol * clustering.inertia:
+            has_empty_clusters = not clustering.statistics.sizes.all()
+            if max(clustering.gain, last_gain / _MAX_GAIN_RATIO) <= tol * clustering.inertia and not has_empty_clusters:
                 break
             values, has_momentum = clustering.update.values, steps.any()
-            if metric.is_geometric:
+            if has_empty_clusters:
+                values, has_momentum, steps[:] = self._relocate_empty_clusters(solution), False, 0
+            elif metric.is_geometric:
                 values = metric.project(extrapolate_centers(clustering.centers.values, values, steps))
             trial = self.assign(clustering.centers.derive(values), solution.duals, solution)
             if trial.clustering.inertia < clustering.inertia:

@@ -7,6 +7,7 @@ import numpy as np
 from daskmeans.assignment.candidates import Candidates
 from daskmeans.kernels.balancing.transport import EDGE_DTYPE, MOVE_DTYPE, Flow, Graph, route_rows
 
+_MAX_FLOAT = float(np.finfo(np.float64).max)  # Candidates with an infinite score are always ignored.
 _SEPARATION_SWEEPS = 32  # A sweep resolves one more tie at each end of a chain of tied clusters.
 
 
@@ -25,6 +26,7 @@ class Routing(NamedTuple):
     duals: Duals
     shifts: np.ndarray
     is_optimal: bool
+    is_limited: bool  # by the maximum shift
 
     def get_labels(self, candidates: Candidates) -> np.ndarray:
         """Return the label of each row, which must have one copy."""
@@ -54,28 +56,40 @@ def solve_transport(
     duals: Duals,
     limits: tuple[int, int],
     max_margin: float = np.inf,
+    max_shift: float = np.inf,
 ) -> Routing:
     """Move rows from their first candidates under `duals` until the cluster `sizes` are within `limits`.
 
     A row stands for its multiplicity of copies, and `sizes` may count further rows that cannot move. Candidates more
     than `max_margin` above the first are ignored, which saves time if the result is optimal without them.
+    No offset changes by more than `max_shift`, even if sizes then stay outside the limits.
     """
     (labels, scores), prices = candidates, duals.offsets - duals.level
     counts, shifts, sizes = np.zeros(labels.shape, np.int32), np.zeros(len(sizes)), sizes.copy()
     counts[:, 0] = multiplicities
     targets = np.where(prices > 0, limits[1], np.where(prices < 0, limits[0], sizes.clip(*limits)))
     entries = labels.ravel(), scores.ravel(), counts.ravel()
-    flow = Flow(labels.shape[1], *entries, float(max_margin), *limits, sizes, targets, prices, shifts)
+    flow = Flow(
+        labels.shape[1],
+        *entries,
+        min(max_margin, _MAX_FLOAT),
+        float(max_shift),
+        *limits,
+        sizes,
+        targets,
+        prices,
+        shifts,
+    )
     while not route_rows(flow, _allocate_graph(flow)):
         pass
     # Rounding must not move an offset across the level, which would change its target in the next problem.
-    offsets = (duals.offsets + shifts).clip(
-        np.where(targets > limits[0], duals.level, -np.inf), np.where(targets < limits[1], duals.level, np.inf)
-    )
+    offsets, is_inside = duals.offsets + shifts, np.abs(shifts) <= max_shift * (1 - 1e-9)
+    offsets[is_inside & np.where(offsets < duals.level, targets > limits[0], targets < limits[1])] = duals.level
     # Small offsets keep the precision of the costs to which they are added.
     median = float(np.partition(offsets, len(offsets) // 2)[len(offsets) // 2])
-    is_optimal = bool((sizes == targets).all() and np.ptp(shifts) <= max_margin)
-    return Routing(counts, sizes, Duals(offsets - median, duals.level - median), shifts, is_optimal)
+    is_limited = not is_inside.all()
+    is_optimal = bool((sizes == targets).all() and np.ptp(shifts) <= max_margin and not is_limited)
+    return Routing(counts, sizes, Duals(offsets - median, duals.level - median), shifts, is_optimal, is_limited)
 
 
 def separate_offsets(candidates: Candidates, labels: np.ndarray, offsets: np.ndarray, max_gap: float) -> np.ndarray:

@@ -27,6 +27,7 @@ class Flow(NamedTuple):
     scores: np.ndarray  # per entry
     counts: np.ndarray  # per entry: the copies of the row that this candidate holds
     max_margin: float  # Candidates further than this above the row's first are ignored.
+    max_shift: float  # A cluster whose shift reaches this takes any size, so the solution can be infeasible.
     min_size: int
     max_size: int
     sizes: np.ndarray
@@ -156,7 +157,7 @@ def route_rows(flow: Flow, graph: Graph) -> bool:
                 return False
             # Dijkstra's search: along the edges if the cluster has too many rows, and otherwise against them.
             sign, direction = (1, _OUTGOING) if excess > 0 else (-1, _INCOMING)
-            end, length, scanned_count, changes_target = _NONE, math.inf, 0, False
+            end, length, room, scanned_count, changes_target = _NONE, math.inf, 0, 0, False
             search_number += 1
             distances[start], search_numbers[start] = 0.0, search_number
             queue.clear()
@@ -166,18 +167,22 @@ def route_rows(flow: Flow, graph: Graph) -> bool:
                 if distance > distances[cluster]:
                     continue
                 scanned[scanned_count], scanned_count = cluster, scanned_count + 1
-                if _count_spare_rows(flow, cluster, sign):
+                total = distance + max(flow.max_shift - sign * shifts[cluster], 0.0)
+                if total < length:
+                    end, length, room, changes_target = cluster, total, abs(excess), True
+                if _count_spare_rows(flow, cluster, sign) > 0:
                     total = distance + max(-sign * (flow.prices[cluster] + shifts[cluster]), 0.0)
                     if total < length:
-                        end, length, changes_target = cluster, total, True
+                        end, length, room, changes_target = cluster, total, _count_spare_rows(flow, cluster, sign), True
                 edge = np.int64(graph.first_edges[cluster, direction])
                 while edge != _NONE and distance < length:
                     other = np.int64(graph.edge_clusters[edge, 1 - direction])
                     total = distance + max(edges[edge].key + sign * (shifts[other] - shifts[cluster]), 0.0)
                     if total < length and (search_numbers[other] != search_number or total < distances[other]):
                         distances[other], parent_edges[other], search_numbers[other] = total, edge, search_number
-                        if sign * (flow.sizes[other] - flow.targets[other]) < 0:
-                            end, length, changes_target = other, total, False
+                        demand = sign * (flow.targets[other] - flow.sizes[other])
+                        if demand > 0:
+                            end, length, room, changes_target = other, total, demand, False
                         else:
                             heapq.heappush(queue, (total, other))
                     edge = np.int64(graph.next_edges[edge, direction])
@@ -185,7 +190,6 @@ def route_rows(flow: Flow, graph: Graph) -> bool:
                 break
             for position in range(scanned_count):
                 shifts[scanned[position]] += sign * max(length - distances[scanned[position]], 0.0)
-            room = _count_spare_rows(flow, end, sign) if changes_target else abs(flow.sizes[end] - flow.targets[end])
             amount, cluster, step_count = min(abs(excess), room), end, 0
             while cluster != start:
                 path[step_count] = edges[parent_edges[cluster]].root

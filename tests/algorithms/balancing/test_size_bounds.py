@@ -7,12 +7,19 @@ import pandas as pd
 import pytest
 import zarr
 from scipy import sparse
+from scipy.optimize import linear_sum_assignment
 from typer.testing import CliRunner
 
 from daskmeans import KMeans
 from daskmeans.algorithms.balancing import streaming
+from daskmeans.algorithms.balancing.sample import BoundedSample
+from daskmeans.algorithms.balancing.sizes import SizeBounds
+from daskmeans.algorithms.balancing.transport import Duals
 from daskmeans.algorithms.checkpoint import Checkpoint
+from daskmeans.assignment.centers import Centers
+from daskmeans.assignment.metrics import Euclidean
 from daskmeans.cli import application
+from daskmeans.rows import RowSet
 from tests.support.faults import Faults, open_faulty_array
 from tests.support.oracles import compute_costs, make_blobs
 
@@ -109,6 +116,23 @@ def test_bounds_that_are_met_change_nothing(algorithm):
     model = KMeans(5, algorithm=algorithm, random_state=0, **bounds).fit(BLOBS)
     assert_same_result(model, expected)
     assert (model.n_passes_, model.cluster_offsets_) == (expected.n_passes_, None)
+
+
+def test_clusters_that_the_bounds_empty_are_relocated():
+    X = np.concatenate([BLOBS[:600], np.full((1, 4), 50.0)])
+    init = np.concatenate([BLOBS[:3], X[-1:], X[-1:] + 100])
+    sample = BoundedSample(RowSet(np.arange(601), X, np.ones(601)), 601, SizeBounds(0, 200), Euclidean(), 5)
+    solution = sample.assign(Centers(init, Euclidean()), Duals(np.zeros(5)))
+    assert solution.clustering.statistics.sizes[-1] == 0
+    assert sample.run_lloyd(solution, 5, 1.0).clustering.statistics.sizes.all()
+
+
+def test_many_small_clusters_across_gaps():
+    X = make_blobs(1200, 3, 10, spread=20)[0]
+    model = KMeans(200, min_cluster_size=6, max_cluster_size=6, random_state=0).fit(X)
+    assert_bounded(model, X)
+    costs = np.repeat(compute_costs(X, model.cluster_centers_), 6, axis=1)
+    assert model.inertia_ == pytest.approx(costs[linear_sum_assignment(costs)].sum(), rel=1e-6)
 
 
 def test_one_row_per_cluster():
