@@ -118,10 +118,12 @@ class FitJob(Job):
         model = self.model
         is_checkpointed = settings is not None and not is_batch and model.checkpoint is not None
         planned = settings or build_default_settings(max_clusters or n_clusters, model.tol)
+        if isinstance(planned.init, str) and (settings is None or is_batch):
+            planned = planned._replace(init="k-means++")  # These search a sample at any k, and never by regions.
         with self.monitor():
             self._select_features(settings)
-            client_bytes = plan_fit(plan_blocks(self.source, planned.n_clusters), planned).client_bytes
             metric = build_metric(model.metric, None, self.feature_weights)
+            client_bytes = plan_fit(plan_blocks(self.source, planned.n_clusters), planned, metric).client_bytes
             with (
                 notices.explain_lack_of_rows(self.source),
                 self._open_points(metric, n_clusters, is_reused=True, client_bytes=client_bytes) as points,
