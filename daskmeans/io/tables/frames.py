@@ -84,7 +84,8 @@ def convert_to_frame(data: Any) -> tuple[Any, bool, bool]:
 
 def open_frame_table(native: Any, name: str) -> Table:
     """Open a data frame of any library that narwhals supports. A lazy frame is collected."""
-    has_names, index_names = True, []
+    has_names = True
+    index_names: list[str] = []
     if nw.dependencies.is_pandas_dataframe(native):
         native, has_names = name_columns(native.infer_objects(), name)
         native, index_names = append_index(native)
