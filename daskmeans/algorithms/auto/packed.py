@@ -11,11 +11,11 @@ from daskmeans.kernels.swaps import Proposals, search_swaps
 from daskmeans.points.pool import map_threads
 from daskmeans.rows import RowSet, RowShape
 
-_CYCLES_PER_SECOND = 2.4e9  # nominal; less than a core's, which leaves a share of the time for the packing
+_CYCLES_PER_SECOND = 2.8e9  # nominal
 _CHAIN_COUNT = 2  # independent searches, on a thread each; fixed, so that the cores do not affect the result
 _PHASE_COUNT = 2  # Each phase sorts the rows again, and continues all chains from the best one.
-# Consecutive failures that are good evidence of a minimum: a few for each cluster's merge and split.
-_MIN_FAILURES, _FAILURES_PER_CENTER = 20, 3
+_FAILURES_PER_CENTER = 5  # This many consecutive failures of each cluster's merge and split indicate a minimum.
+_MAX_FEATURES = 256  # Wider rows make a single-row move cost as much as a row's assignment.
 _MAX_PACKED_VALUES = 2**21  # 16 MiB in float64, of which sorting holds three copies
 _MAX_ROW_CENTER_PAIRS = 2**25  # 32 MiB of gaps in all chains
 _MIN_TRIALS_PER_CENTER = 0.3  # With fewer, the simultaneous swaps of breathing gain more in the same time.
@@ -24,14 +24,21 @@ _MIN_RESOLVED_INERTIA = 1e-10
 _KEY_FRACTION_BITS, _KEY_INDEX_BITS = 8, 24
 
 
+def _count_search_cycles(shape: RowShape, n_clusters: int, seconds: float) -> float:
+    """Return the cycles of `seconds` that remain after the measured cost of copying and sorting the rows."""
+    row_cycles = 150 + 20 * shape.feature_count + n_clusters * (25 + 3 * shape.feature_count) / BATCH_ROWS
+    return seconds * _CYCLES_PER_SECOND - _PHASE_COUNT * shape.row_count * row_cycles
+
+
 def is_packing_worthwhile(shape: RowShape, n_clusters: int, seconds: float) -> bool:
     """Return whether ``search_packed_rows`` can hold dense rows of `shape`, and make enough trials in `seconds`."""
     row_count, feature_count = shape.row_count, shape.feature_count
-    if row_count * feature_count > _MAX_PACKED_VALUES or row_count * n_clusters > _MAX_ROW_CENTER_PAIRS:
+    is_too_large = row_count * feature_count > _MAX_PACKED_VALUES or row_count * n_clusters > _MAX_ROW_CENTER_PAIRS
+    if is_too_large or feature_count > _MAX_FEATURES:
         return False
     # Fitted to the kernel's counts: a trial scans all labels, and sweeps the rows of about 16 clusters.
     trial_cycles = row_count * (8 + min(16 / n_clusters, 1) * (50 + 10 * feature_count))
-    return seconds * _CYCLES_PER_SECOND >= _MIN_TRIALS_PER_CENTER * n_clusters * trial_cycles
+    return _count_search_cycles(shape, n_clusters, seconds) >= _MIN_TRIALS_PER_CENTER * n_clusters * trial_cycles
 
 
 def _transpose_batches(values: np.ndarray, feature_count: int) -> np.ndarray:
@@ -85,7 +92,7 @@ def _run_chain(
         sides=np.empty(len(labels), bool),
         vectors=np.empty((2, width)),
     )
-    max_failures = _MIN_FAILURES + _FAILURES_PER_CENTER * n_clusters
+    max_failures = _FAILURES_PER_CENTER * n_clusters
     return best, search_swaps(rows, state, best, space, proposals, seed, work, max_failures)
 
 
@@ -110,9 +117,10 @@ def search_packed_rows(
     means /= unit
     weights[:row_count] = row_set.weights / weight_unit
     rows, inertias = PackedRows(values, weights, _transpose_batches(values, feature_count)), []
+    work = _count_search_cycles(RowShape.from_rows(row_set.rows), n_clusters, seconds) / _PHASE_COUNT
     for phase in range(_PHASE_COUNT):
         rows, labels = _sort_rows(rows, means)
-        run_chain = partial(_run_chain, rows, labels, means, seconds * _CYCLES_PER_SECOND / _PHASE_COUNT)
+        run_chain = partial(_run_chain, rows, labels, means, work)
         chains = list(map_threads(run_chain, [derive_seed(seed, phase, chain) // 2 for chain in range(_CHAIN_COUNT)]))
         best, can_improve = min(chains, key=lambda chain: chain[0].costs.sum())
         if best.costs.sum() < _MIN_RESOLVED_INERTIA * (best.weights * np.square(best.means).sum(axis=1)).sum():

@@ -29,7 +29,8 @@ _SEEDING_ROWS_PER_CENTER, _MIN_SEEDING_ROWS, _SEEDING_TRIAL_COUNT = 16, 1024, 3
 # Growth starts from this fraction of the centers, or from a count that costs no more than loading a row.
 _GROWTH_START_FRACTION, _MIN_GROWTH_START_COUNT = 1 / 16, 32
 _MIN_GROWTH_ROWS_PER_CENTER = 4  # With fewer, too few clusters can be split in a round.
-_MAX_PACKED_SAMPLE_FEATURES = 8  # In more, single-row moves fit a sample's noise, and breathing does as well.
+# On a sample, breathing does as well as the packed search with more features than this, or with fewer centers.
+_MAX_PACKED_SAMPLE_FEATURES, _MIN_PACKED_SAMPLE_CENTERS = 8, 8
 # Annealing can do harm where a few heavy rows dominate. A small probe checks it, with a margin for its own bias.
 _PROBE_ROWS_PER_CENTER, _MAX_PROBE_RATIO = 8, 1.05
 _ESTIMATE_ROWS_PER_CENTER = 128  # for an estimate of the inertia within about 1%
@@ -68,12 +69,13 @@ def _swap_centers(training: TrainingSet, start: str | Centers, n_clusters: int, 
     if not budget.trial_passes:
         return search_by_growth(points, start, n_clusters, seed)
     seconds = budget.trial_passes * estimate_pass_seconds(points.shape, points.row_count, n_clusters)
+    suits_sample = points.feature_count <= _MAX_PACKED_SAMPLE_FEATURES and n_clusters >= _MIN_PACKED_SAMPLE_CENTERS
     has_all_rows = training.is_complete and points is training.points
     if (
         n_clusters > 1
         and points.metric.is_euclidean
         and not points.shape.is_sparse
-        and (has_all_rows or points.feature_count <= _MAX_PACKED_SAMPLE_FEATURES)
+        and (has_all_rows or suits_sample)
         and is_packing_worthwhile(points.shape, n_clusters, seconds)
         and (result := search_packed_rows(training.get_rows(budget.search_rows), start, seconds, seed))
     ):
