@@ -1,8 +1,9 @@
 """Compare default fits of small public data sets with scikit-learn's ten restarts and with breathing k-means.
 
-    python benchmarks/small_data.py DIRECTORY [--seeds 5]
+    python benchmarks/small_data.py DIRECTORY [--seeds 10] [--cases NAME:K ...]
 
-DIRECTORY holds NAME.npz with the rows as "X"; docs/performance.md lists the sources. Figures are medians.
+DIRECTORY holds NAME.npz with the rows as "X"; docs/performance.md lists the sources. A NAME without a file is one of
+scikit-learn's bundled tables, such as wine. Figures are medians, and the inertia of the worst seed.
 """
 
 import argparse
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 from bkmeans import BKMeans
-from sklearn import cluster
+from sklearn import cluster, datasets
 from workloads import compute_inertia, time_call
 
 from daskmeans import KMeans
@@ -23,11 +24,13 @@ SOLVERS = {"daskmeans": KMeans, "scikit-learn": partial(cluster.KMeans, n_init=1
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("directory", type=Path)
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--cases", nargs="+", default=CASES.split(), metavar="NAME:K")
     arguments, total_seconds = parser.parse_args(), np.zeros(len(SOLVERS))
-    for case in CASES.split():
+    for case in arguments.cases:
         name, count = case.split(":")
-        rows, runs = np.load(arguments.directory / f"{name}.npz")["X"], []
+        path, runs = arguments.directory / f"{name}.npz", []
+        rows = np.load(path)["X"] if path.exists() else getattr(datasets, f"load_{name}")().data
         for solver in SOLVERS.values():
             fits = [
                 time_call(solver(n_clusters=int(count), random_state=seed).fit, rows) for seed in range(arguments.seeds)
@@ -37,9 +40,7 @@ def main() -> None:
         total_seconds += seconds
         excesses = np.array(runs[0])[:, 1] / inertias[1:].min() - 1
         times = (f"{solver} {1000 * each:.0f} ms" for solver, each in zip(SOLVERS, seconds, strict=True))
-        print(
-            case, f"{np.median(excesses):+.2%}, {(excesses > 0.001).mean():.0%} of seeds above +0.1%", *times, sep=" | "
-        )
+        print(case, f"median {np.median(excesses):+.2%}, worst {excesses.max():+.2%}", *times, sep=" | ")
     print(f"{total_seconds[1:].min() / total_seconds[0]:.1f}x the faster peer in total")
 
 

@@ -21,7 +21,9 @@ def compute_inertia(X, centers):
 def test_rows_sorted_by_cluster(seed):
     X, centers = make_blobs(400_000, 6, 25, seed)
     X = X[compute_costs(X, centers).argmin(axis=1).argsort()]
-    model = KMeans(25, random_state=seed).fit(da.from_array(X, chunks=(30_000, -1)))
+    rows = da.from_array(X, chunks=(30_000, -1))
+    assert len(open_source(rows).row_chunks[0]) > 1
+    model = KMeans(25, random_state=seed).fit(rows)
     assert model.inertia_ <= 1.001 * compute_inertia(X, centers)
     assert model.n_passes_ < 3.1
 

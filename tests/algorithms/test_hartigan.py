@@ -7,6 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from daskmeans import KMeans
+from daskmeans.assignment.metrics import Euclidean
+from daskmeans.points.local import MemoryPoints
 from tests.support.oracles import assert_consistent
 
 
@@ -31,7 +33,8 @@ def test_no_single_move_lowers_the_inertia(row_count, feature_count, n_clusters,
 
 def test_transfer_rule_holds_across_segments():
     X = np.random.default_rng(0).normal(size=(12_000, 20))
-    model = KMeans(40, init=X[:40], algorithm="hartigan").fit(da.from_array(X, chunks=(5000, -1)))
+    assert len(MemoryPoints.from_rows(X, None, Euclidean(), 40).list_segments()) > 1
+    model = KMeans(40, init=X[:40], algorithm="hartigan").fit(X)
     labels, sizes, squares = np.asarray(model.labels_), model.cluster_sizes_, model.transform(X) ** 2
     removal = squares[np.arange(len(X)), labels] * sizes[labels] / (sizes[labels] - 1)
     addition = np.where(np.arange(40) == labels[:, None], np.inf, squares * sizes / (sizes + 1))

@@ -9,6 +9,7 @@ from sklearn import cluster, datasets, metrics
 from sklearn.preprocessing import normalize, scale
 
 from daskmeans import select_n_clusters
+from daskmeans.io.opening import open_source
 from tests.support.oracles import assert_consistent
 from tests.support.selection import compute_bic, make_separated_blobs
 
@@ -70,7 +71,8 @@ def test_thirty_candidates_share_their_reads():
         return rows[4000 * index : 4000 * (index + 1)]
 
     blocks = [da.from_delayed(dask.delayed(read_block)(index), (4000, 6), float) for index in range(100)]
-    with dask.config.set({"daskmeans.memory-limit": "30MB"}):
+    assert len(open_source(da.concatenate(blocks)).row_chunks[0]) > 1
+    with dask.config.set({"daskmeans.memory-limit": "68MB"}):
         selection = select_n_clusters(da.concatenate(blocks), range(1, 31), random_state=0)
     assert selection.n_clusters == 6
     assert 3 * len(blocks) <= len(reads) <= 4 * len(blocks)
@@ -78,7 +80,8 @@ def test_thirty_candidates_share_their_reads():
 
 
 def test_results_are_identical_on_a_cluster(request):
-    rows = da.from_array(make_separated_blobs(60_000, 3, 3), chunks=(7000, 3))
+    rows = da.from_array(make_separated_blobs(400_000, 4, 3), chunks=(140_000, 4))
+    assert len(open_source(rows).row_chunks[0]) > 1
     expected = select_n_clusters(rows, range(1, 6), random_state=0)
     request.getfixturevalue("client")
     np.testing.assert_equal(select_n_clusters(rows, range(1, 6), random_state=0).scores, expected.scores)

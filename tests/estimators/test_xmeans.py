@@ -6,6 +6,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from daskmeans import KMeans, XMeans
+from daskmeans.io.opening import open_source
 from tests.support.oracles import assert_consistent
 from tests.support.selection import compute_bic, make_separated_blobs
 
@@ -47,8 +48,10 @@ def test_each_kind_of_input(convert):
 def test_streamed_rows_with_a_rare_distant_cluster():
     rows = make_separated_blobs(1_000_000, 4, 4)
     rows[600_000:600_020] -= 150 + rows[600_000]
+    array = da.from_array(rows, chunks=(50_000, 4), name=False)
+    assert len(open_source(array).row_chunks[0]) > 1
     with dask.config.set({"daskmeans.memory-limit": "40MB"}):
-        model = XMeans(max_clusters=12, random_state=0).fit(da.from_array(rows, chunks=(50_000, 4), name=False))
+        model = XMeans(max_clusters=12, random_state=0).fit(array)
     assert sorted(model.cluster_sizes_) == [20, 249_980, 250_000, 250_000, 250_000]
     assert model.n_passes_ < 4.1
 

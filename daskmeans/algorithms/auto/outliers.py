@@ -16,12 +16,12 @@ from daskmeans.points.pool import map_threads
 # Two rows of one cluster are about twice its mean cost apart, so a row of lower cost gains nothing from a neighbor.
 _MIN_COST_RATIO = 2
 _OUTLIERS_PER_CANDIDATE, _MIN_OUTLIER_COUNT = 16, 256  # Seeding on these costs a small fraction of a pass.
-# Candidates per center: few in the first round, which usually finds nothing, and then all that disjoint merges free.
+# Candidates per center: few in the first round, which usually finds nothing, and then many.
 _FIRST_CANDIDATE_FRACTION, _CANDIDATE_FRACTION = 1 / 8, 1 / 2
 _MIN_CANDIDATE_COUNT, _MAX_CANDIDATE_COUNT = 4, 512  # The upper limit keeps a round linear in k.
 _SEEDING_TRIAL_COUNT = 2  # Distant rows dominate the draws, so more trials change little.
-_MIN_ROUND_GAIN = 1e-3  # of the inertia; another round costs a pass
-_MAX_ROUNDS = 16  # A round typically places half of the missing centers.
+_MIN_ROUND_GAIN = 5e-4  # of the inertia; another round costs a pass
+_MAX_ROUNDS = 16  # bounds the passes; a few rounds usually place all centers
 
 
 class OutlierClusters(NamedTuple):
@@ -86,10 +86,12 @@ def move_centers_to_outliers(points: MemoryPoints, centers: Centers, seed: int) 
         merges = propose_merges(centers, statistics.weights)
         merge_costs = merges.costs[list(list_disjoint_merges(merges, np.zeros(len(centers), bool)))][: len(gains)]
         net_gains = gains[: len(merge_costs)] - merge_costs
-        if not (count := np.count_nonzero(net_gains > 0)):
+        if not (net_gains > 0).any():
             break
+        # Repeated merges free more centers than disjoint ones. They merge a new center back if that costs least.
+        count = np.count_nonzero(gains > merge_costs[0])
         grown = centers.derive(np.concatenate([centers.values, values[:count]]))
         centers = merge_cheapest(grown, np.concatenate([statistics.weights, weights[:count]]), len(centers))
-        if net_gains[:count].sum() <= _MIN_ROUND_GAIN * statistics.inertia:
+        if net_gains[net_gains > 0].sum() <= _MIN_ROUND_GAIN * statistics.inertia:
             break
     return centers
