@@ -139,8 +139,8 @@ def _write_layout(output: Output, layout: Layout, hierarchy: ZarrHierarchy, stag
         else create_array(hierarchy.open_store(f"{directory}/{name}"), variable, zarr_format)
         for name, variable in layout.results.items()
     ]
-    for part, targets in output.split_targets(arrays):
-        store_columns(part, targets, staging)
+    for part, part_arrays in output.split_targets(arrays):
+        store_columns(part, part_arrays, staging)
 
     with lock_destination(destination):
         current = _plan_output(output, hierarchy)  # The staged arrays must also fit the store as it is now.
