@@ -1,9 +1,10 @@
-"""Time fits of in-memory data, from rows to labels, beside scikit-learn, oneDAL, faiss and e-means.
+"""Time fits of in-memory data, from rows to labels, beside scikit-learn, oneDAL, faiss, e-means and rabitqlib.
 
-    python benchmarks/peers.py {default,lloyd} [WORKLOAD ...] [--data DIRECTORY] [--runs 3] [--plot PATH]
+    python benchmarks/peers.py {default,lloyd,large-k} [WORKLOAD ...] [--peers NAME ...] [--data DIRECTORY] [--runs 3]
 
-"default" gives every solver its default parameters. "lloyd" runs 20 exact iterations from the same centers. Each fit
-has its own process and follows a warm-up on a few rows. Figures are medians over the seeds.
+"default" gives every solver its default parameters, and so does "large-k", whose workloads are real vectors. "lloyd"
+runs 20 exact iterations from the same centers. Each fit has its own process, and every solver has the same warm-up.
+Figures are medians over the seeds. "large-k" also times an exact assignment of a fifth of the rows beside faiss.
 """
 
 import argparse
@@ -15,10 +16,15 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
-from workloads import CLUSTER_COUNTS, compute_inertia, load_workload, time_call
+from workloads import CLUSTER_COUNTS, LARGE_CLUSTER_COUNTS, compute_inertia, load_workload, time_call
 
 ESTIMATOR_MODULES = {"daskmeans": "daskmeans", "scikit-learn": "sklearn.cluster", "oneDAL": "sklearnex.cluster"}
 ITERATION_COUNT = 20
+PEERS = {
+    "default": ["scikit-learn", "oneDAL", "faiss", "e-means"],
+    "lloyd": ["scikit-learn", "oneDAL", "faiss"],
+    "large-k": ["QGEMeans"],
+}
 
 type Results = dict[str, np.ndarray]  # seconds and inertia by solver
 
@@ -31,6 +37,10 @@ def fit_centers(solver: str, rows: np.ndarray, n_clusters: int, seed: int, init:
     import faiss
 
     rows = rows.astype(np.float32, copy=False)
+    if solver == "QGEMeans":
+        model = import_module("rabitqlib").QGEMeans(rows.shape[1], n_clusters, seed=seed, final_assignment="exact")
+        model.train(rows)
+        return np.array(model.centroids)
     if solver == "e-means":
         centers = (
             import_module("faiss.contrib.e_means").NumpyEmeans(rows.shape[1], n_clusters, seed=seed).train(rows)[0]
@@ -44,18 +54,31 @@ def fit_centers(solver: str, rows: np.ndarray, n_clusters: int, seed: int, init:
     return centers
 
 
+def compare_assignments(name: str, rows: np.ndarray, centers: np.ndarray) -> None:
+    """Time ``predict`` of a new model, with its set-up, and faiss's exhaustive search."""
+    import faiss
+
+    from daskmeans import KMeans
+
+    seconds, _ = time_call(KMeans.from_centers(centers).predict, rows)
+    peer_seconds, _ = time_call(faiss.knn, rows, centers.astype(np.float32), 1)
+    print(f"{name}: predict {peer_seconds / seconds:.1f}x | {seconds:.2f} s | faiss {peer_seconds:.2f} s", flush=True)
+
+
 def measure_fit(solver: str, mode: str, name: str, data_directory: Path, seed: int) -> tuple[float, float]:
     from sklearn.cluster import kmeans_plusplus
 
     warnings.simplefilter("ignore")
-    rows, n_clusters, init = load_workload(name, data_directory), CLUSTER_COUNTS[name], None
+    rows, n_clusters, init = load_workload(name, data_directory), (CLUSTER_COUNTS | LARGE_CLUSTER_COUNTS)[name], None
     if mode == "lloyd":
         subset = np.random.default_rng(seed).choice(len(rows), 20 * n_clusters + 2000, replace=False)
         init = kmeans_plusplus(rows[subset], n_clusters, random_state=seed, n_local_trials=1)[0]
-    # daskmeans loads each kernel on first use, and only large inputs use all of them.
-    stride = 2 if solver == "daskmeans" else len(rows) // (2 * n_clusters + 2000)
-    fit_centers(solver, rows[::stride].copy(), n_clusters, seed, init)
+    # Libraries load their code on first use, and only large inputs use all of it.
+    stride, warm_up_clusters = (16, 2048) if mode == "large-k" else (4, n_clusters)
+    fit_centers(solver, rows[::stride].copy(), warm_up_clusters, seed, init)
     seconds, centers = time_call(fit_centers, solver, rows, n_clusters, seed, init)
+    if mode == "large-k" and solver == "daskmeans":
+        compare_assignments(name, rows[::5].copy(), centers)
     return seconds, compute_inertia(rows, centers)
 
 
@@ -90,8 +113,9 @@ def plot_results(all_results: dict[str, Results], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("mode", choices=["default", "lloyd"])
-    parser.add_argument("workloads", nargs="*", choices=CLUSTER_COUNTS)
+    parser.add_argument("mode", choices=PEERS)
+    parser.add_argument("workloads", nargs="*", choices=CLUSTER_COUNTS | LARGE_CLUSTER_COUNTS)
+    parser.add_argument("--peers", nargs="+", choices=[*PEERS["default"], *PEERS["large-k"]])
     parser.add_argument("--data", type=Path, default=Path("data"), help="the directory of kddcup99_10pct.npz")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--plot", type=Path)
@@ -99,10 +123,10 @@ def main() -> None:
     if (cpu_info := Path("/proc/cpuinfo")).exists() and "avx2" in (flags := cpu_info.read_text()):
         # The OpenBLAS inside faiss does not recognize recent CPUs, and would fall back to slow kernels.
         os.environ["OPENBLAS_CORETYPE"] = "SkylakeX" if "avx512bw" in flags else "Haswell"
-    solvers = [*ESTIMATOR_MODULES, "faiss", *["e-means"] * (arguments.mode == "default")]
+    solvers = ["daskmeans", *(arguments.peers or PEERS[arguments.mode])]
     all_results = {}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        for name in arguments.workloads or CLUSTER_COUNTS:
+        for name in arguments.workloads or (LARGE_CLUSTER_COUNTS if arguments.mode == "large-k" else CLUSTER_COUNTS):
             runs = [
                 [
                     pool.submit(measure_fit, solver, arguments.mode, name, arguments.data, seed).result()

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from vectors import make_descriptors, make_tokens
 
 CACHE_DIRECTORY = Path(tempfile.gettempdir(), "daskmeans-benchmarks")
 CLUSTER_COUNTS = {"pixels": 32, "mixture": 64, "intrusion": 100, "patches": 256, "embeddings": 1024}
+LARGE_CLUSTER_COUNTS = {"tokens": 8192, "descriptors": 16_384}
 
 
 def time_call(function: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
@@ -23,7 +25,7 @@ def compute_inertia(rows: np.ndarray, centers: np.ndarray) -> float:
     centers, total = centers.astype(np.float64), 0.0
     origin = np.median(centers, axis=0)
     centers = centers - origin
-    for part in np.array_split(rows, len(rows) // 8192 + 1):
+    for part in np.array_split(rows, len(rows) * max(len(centers), 256) // 2**21 + 1):
         offsets = part - origin
         nearest = (np.square(centers).sum(axis=1) - 2 * offsets @ centers.T).argmin(axis=1)
         total += np.square(offsets - centers[nearest]).sum()
@@ -79,6 +81,8 @@ def load_workload(name: str, data_directory: Path) -> np.ndarray:
         "mixture": lambda: make_mixture(4_000_000, 16, 64),
         "patches": make_patches,
         "embeddings": make_embeddings,
+        "tokens": lambda: make_tokens(500_000),
+        "descriptors": lambda: make_descriptors(read_photographs(), 1_000_000),
     }
     if not (path := CACHE_DIRECTORY / f"{name}.npy").exists():
         CACHE_DIRECTORY.mkdir(exist_ok=True)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from daskmeans.algorithms.auto.driver import run_auto
+from daskmeans.algorithms.auto.regions.rounds import MAX_REGION_BYTES
 from daskmeans.algorithms.auto.schedule import plan_schedule
 from daskmeans.algorithms.balancing.driver import BoundedRun, estimate_bounded_bytes
 from daskmeans.algorithms.balancing.sizes import SizeBounds
@@ -13,7 +14,6 @@ from daskmeans.algorithms.checkpoint import Checkpoint
 from daskmeans.algorithms.hartigan import run_hartigan
 from daskmeans.algorithms.lloyd import Clustering, Observer, run_lloyd
 from daskmeans.algorithms.moments import compute_scale
-from daskmeans.algorithms.regions.rounds import MAX_REGION_BYTES
 from daskmeans.algorithms.sampling import estimate_sample_bytes
 from daskmeans.algorithms.seeding import choose_initial_centers
 from daskmeans.algorithms.seeds import derive_seed

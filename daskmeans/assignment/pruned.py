@@ -3,6 +3,7 @@
 import functools
 import math
 import threading
+from collections import deque
 
 import numpy as np
 
@@ -21,6 +22,7 @@ _MAX_LINEAGE_COUNT = 64  # Each holds a basis of at most a few MiB. Threads that
 _PLANNING_RATIO = 25  # Planning waits for this many times its own work, which bounds its share if it is in vain.
 _MIN_FILTER_RATIO = 3  # to the work per row of the smallest head; below it, pruning has too little to save
 _PLAN_TOLERANCE = 1.5  # Time beyond this multiple of a plan's estimate counts towards a new plan.
+_MIN_CALL_ROWS = 256  # A smaller call counts as this many rows: it serves a query, whose latency matters.
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
@@ -31,6 +33,7 @@ class _Lineage:
         self.plan: Plan | None = None
         self.avoidable_cycles = 0.0
         self.planning_ratio = _PLANNING_RATIO
+        self.small_calls: deque[np.ndarray] = deque(maxlen=PROBE_ROW_COUNT)  # the first row of each, for the probe
         self.lock = threading.Lock()
 
 
@@ -51,11 +54,12 @@ class PrunedAssigner(DenseAssigner):
         self, rows: np.ndarray, weights: np.ndarray, output: Output, memo: Memo | None, memo_bytes: float
     ) -> tuple[int, np.ndarray]:
         model = CostModel(*self.values.shape)
-        if model.estimate_filter() < _MIN_FILTER_RATIO * model.estimate_heads(0):
+        # After a few passes, bounds exclude more than heads do.
+        if model.estimate_filter() < _MIN_FILTER_RATIO * model.estimate_heads(0) or self._can_keep_bounds(memo_bytes):
             return super().assign(rows, weights, output, memo, memo_bytes)
         lineage = self._update_lineage(values := load_dense(rows), 1)
         if lineage.plan is None or not lineage.plan.stages:
-            lineage.avoidable_cycles += len(rows) * model.estimate_filter()
+            lineage.avoidable_cycles += max(len(rows), _MIN_CALL_ROWS) * model.estimate_filter()
             return super().assign(values, weights, output, memo, memo_bytes)
         remaining, cycles = self._search(lineage.plan, values, output.labels.reshape(-1, 1), NO_MATRIX)
         invalid_count = 0
@@ -83,20 +87,26 @@ class PrunedAssigner(DenseAssigner):
         model = CostModel(*self.values.shape)
         lineage = _get_lineage(self.token[:LINEAGE_BYTES], len(self).bit_length(), model.feature_count, nearest_count)
         with lineage.lock:
+            if 0 < len(rows) < PROBE_ROW_COUNT:
+                lineage.small_calls.append(rows[:1].copy())
             cycles = lineage.avoidable_cycles
             if lineage.plan is None:
                 cycles += (
                     max(self._expected_rows, len(rows)) * model.estimate_filter() if nearest_count == 1 else math.inf
                 )
-            if cycles >= lineage.planning_ratio * model.estimate_planning() and len(probe := self._select_probe(rows)):
+            if cycles >= lineage.planning_ratio * model.estimate_planning() and len(
+                probe := self._select_probe(rows, lineage)
+            ):
                 with np.errstate(all="ignore"):
                     lineage.plan = plan_search(self.get_exact().values[:-1], probe, nearest_count)
                 lineage.avoidable_cycles = 0
                 lineage.planning_ratio *= 2 if lineage.plan.stages else 8  # Structure rarely appears later.
         return lineage
 
-    def _select_probe(self, rows: np.ndarray) -> np.ndarray:
+    def _select_probe(self, rows: np.ndarray, lineage: _Lineage) -> np.ndarray:
         """Return a few valid rows in the space and the width of the packed centers."""
+        if len(rows) < PROBE_ROW_COUNT:
+            rows = np.concatenate([rows, *lineage.small_calls])
         positions = np.unique((np.arange(PROBE_ROW_COUNT) * _GOLDEN_RATIO % 1 * len(rows)).astype(int))[: len(rows)]
         probe = np.zeros((len(positions), self.get_exact().values.shape[1]))
         with np.errstate(all="ignore"):

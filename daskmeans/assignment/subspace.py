@@ -109,6 +109,7 @@ def _pack_basis(components: np.ndarray, head_size: int) -> tuple[np.ndarray, flo
 class _Probe(NamedTuple):
     """What one head size does to the probe rows."""
 
+    components: np.ndarray
     size: int
     head_unit: float
     tail_offset: float
@@ -123,9 +124,11 @@ def _measure_limits(rows: np.ndarray, centers: np.ndarray, origin: np.ndarray, u
     return np.sqrt(np.maximum(squares, 0))
 
 
-def _probe_heads(heads: np.ndarray, limits: np.ndarray, n_clusters: int, nearest_count: int) -> _Probe:
+def _probe_heads(
+    components: np.ndarray, heads: np.ndarray, limits: np.ndarray, n_clusters: int, nearest_count: int
+) -> _Probe:
     """`heads` are those of the probe rows, whose search must cover `limits`, and then those of sampled centers."""
-    size, tail_offset = heads.shape[1], float(heads[:, -1].mean())
+    size, tail_offset = heads.shape[1] + heads.shape[1] % 2, float(heads[:, -1].mean())
     heads[:, -1] -= tail_offset
     deviation = max(math.sqrt(np.square(heads).mean()), heads[:, -1].std())
     length = np.quantile(_measure_lengths(heads), _UNCLIPPED_FRACTION)
@@ -133,7 +136,7 @@ def _probe_heads(heads: np.ndarray, limits: np.ndarray, n_clusters: int, nearest
     squares = _compute_squares(heads[: len(limits)], heads[len(limits) :])
     fractions = (squares <= np.square(limits + _ROUNDING_ERROR * math.sqrt(size) * step)[:, None]).mean(axis=1)
     counts = np.minimum(_LIMIT_EXCESS * fractions, 1) * n_clusters + _FIRST_CANDIDATES * nearest_count
-    return _Probe(size, 1 / step, tail_offset, counts)
+    return _Probe(components, size, 1 / step, tail_offset, counts)
 
 
 def _estimate_cascade(probes: tuple[_Probe, ...], model: CostModel, has_filter: bool) -> tuple[float, list[int]]:
@@ -161,21 +164,24 @@ def plan_search(centers: np.ndarray, rows: np.ndarray, nearest_count: int) -> Pl
     limits = _measure_limits(offsets[: len(rows)], centers, origin, unit, nearest_count - 1)
     components = _find_components(offsets[len(rows) :], _count_components(*model))
     projected, lengths, probes = offsets @ components, _measure_lengths(offsets), list[_Probe]()
-    single_cycles = []
+    best_cycles = model.estimate_filter() if has_filter else math.inf
     for size in _HEAD_SIZES:
-        probes.append(_probe_heads(_build_heads(projected, lengths, size), limits, len(centers), nearest_count))
-        single_cycles.append(_estimate_cascade((probes[-1],), model, has_filter)[0])
-        if size >= components.shape[1] or model.estimate_heads(size) > _MAX_SIZE_RATIO * min(single_cycles):
+        heads = _build_heads(projected, lengths, size)
+        probes.append(_probe_heads(components[:, : size - 1], heads, limits, len(centers), nearest_count))
+        best_cycles = min(best_cycles, _estimate_cascade((probes[-1],), model, has_filter)[0])
+        if size >= components.shape[1] or model.estimate_heads(size) > _MAX_SIZE_RATIO * best_cycles:
             break
+    if model.estimate_heads(model.feature_count) < best_cycles:  # Without structure, bytes alone halve the work.
+        heads, identity = np.pad(offsets, ((0, 0), (0, 1))), np.eye(model.feature_count)
+        probes.append(_probe_heads(identity, heads, limits, len(centers), nearest_count))
     cascades = [*combinations(probes, 1), *combinations(probes, 2)]
     chosen = min(cascades, key=lambda each: _estimate_cascade(each, model, has_filter)[0])
     cycles, allowances = _estimate_cascade(chosen, model, has_filter)
     if has_filter and not cycles < _MIN_SAVING * model.estimate_filter():
         return Plan(origin, (), model.estimate_filter())
     stages = []
-    for (size, head_unit, tail_offset, _), allowance in zip(chosen, allowances, strict=True):
-        size += size % 2
-        basis, basis_unit = _pack_basis(components[:, : size - 1], size)
+    for (components, size, head_unit, tail_offset, _), allowance in zip(chosen, allowances, strict=True):
+        basis, basis_unit = _pack_basis(components, size)
         grid_width = -(-model.feature_count // GRID_LANES) * GRID_LANES
         stages.append(
             Stage(Projection(basis, basis_unit, grid_width, size, head_unit * unit, tail_offset / unit), allowance)

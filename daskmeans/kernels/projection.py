@@ -14,7 +14,7 @@ import numpy as np
 from daskmeans.kernels import simd
 from daskmeans.kernels.compilation import inline, kernel, subroutine
 from daskmeans.kernels.costs import ExactCenters, compute_four_squared_distances
-from daskmeans.kernels.simd import Pointer, Vector
+from daskmeans.kernels.simd import Pointer
 from daskmeans.kernels.tiles import get_four_rows, round_up
 
 GRID_LANES = 16  # Grid forms and B are padded to a multiple of this many features and components.

@@ -148,7 +148,7 @@ def test_memory_limit_that_is_named_gives_the_same_result(store_rows, is_in_memo
 
 @pytest.mark.parametrize("row_count", [4000, 20_000])  # The search by regions keeps all rows, or thins them.
 def test_search_by_regions_is_scheduled_at_large_k(row_count, monkeypatch):
-    monkeypatch.setattr("daskmeans.algorithms.regions.rounds._MIN_CLUSTERS", ROUND_CLUSTERS)
+    monkeypatch.setattr("daskmeans.algorithms.auto.regions.rounds._MIN_CLUSTERS", ROUND_CLUSTERS)
     monkeypatch.setattr("daskmeans.algorithms.auto.schedule._MIN_COSTLY_REGION_PASS_SECONDS", 0)
     X, centers = make_blobs(row_count, FEATURE_COUNT, ROUND_CLUSTERS, spread=20)
     array = zarr.create_array({}, data=X, chunks=(row_count // 4, FEATURE_COUNT))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskmeans.algorithms.auto.budget import Budget, plan_budget
+from daskmeans.algorithms.auto.regions.rounds import search_regions
 from daskmeans.algorithms.auto.rounds import STRONG_ANNEALING, WEAK_ANNEALING, run_rounds
 from daskmeans.algorithms.auto.schedule import Schedule, plan_schedule
 from daskmeans.algorithms.auto.search import refine_centers, search_centers
@@ -28,7 +29,6 @@ from daskmeans.algorithms.auto.verification import (
 from daskmeans.algorithms.checkpoint import Arrays, Checkpoint
 from daskmeans.algorithms.lloyd import Clustering, Observer, build_clustering, enable_bounds, run_lloyd
 from daskmeans.algorithms.priority import PrioritySample, Request, sample_segment
-from daskmeans.algorithms.regions.rounds import search_regions
 from daskmeans.algorithms.sampling import (
     choose_pilot_centers,
     complete_sample,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from daskmeans.algorithms.auto.budget import MAX_GATHERED_BYTES, Budget, estimate_pass_seconds, plan_budget
-from daskmeans.algorithms.regions.rounds import count_rounds, is_region_search_faster, is_thinned
+from daskmeans.algorithms.auto.regions.rounds import count_rounds, is_region_search_faster, is_thinned
 from daskmeans.algorithms.sampling import (
     count_affordable_rows,
     count_sampled_blocks,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskmeans.algorithms.regions.partition import decode_tags, relabel_tags
+from daskmeans.algorithms.auto.regions.partition import decode_tags, relabel_tags
 from daskmeans.algorithms.seeds import derive_seed
 from daskmeans.assignment.base import NO_VECTOR
 from daskmeans.assignment.centers import Centers
@@ -17,6 +17,7 @@ from daskmeans.points.local import MemoryPoints
 from daskmeans.rows import RowSet
 
 MAX_CLUSTER_COUNT = 4096  # per region; Ward's matrix then takes 64 MiB
+_MAX_REPAIR_RATIO = 1.5  # of the clusters after seeding to those before; beyond it, seeds must cover all rows
 _FRAME_CENTER_COUNT = 32  # The median of this many is near the middle of a region.
 
 
@@ -83,7 +84,10 @@ class _Annealer:
         """Drop the empty clusters, seed others up to `cluster_count`, assign the rows, and anneal their labels."""
         is_used = self.cluster_weights > 0
         previous, used_count = (is_used.cumsum(dtype=np.int32) - 1)[self.labels], np.count_nonzero(is_used)
-        seeds = self._draw_seeds(cluster_count - used_count, derive_seed(seed, "seeds"))
+        # A few more seeds are meant for the clusters that were missed, whose rows are few and very costly.
+        seeds = self._draw_seeds(
+            cluster_count - used_count, cluster_count < _MAX_REPAIR_RATIO * used_count, derive_seed(seed, "seeds")
+        )
         self.means = np.concatenate([self.means[is_used], self.rows[seeds]])
         self.cluster_weights, self._costs = np.empty(len(self.means)), NO_VECTOR
         if not temperatures:
@@ -103,11 +107,12 @@ class _Annealer:
         annealing.anneal_rows(self.rows, self.weights, order, candidates, *state, np.array(temperatures, float), seed)
         self._update_means()
 
-    def _draw_seeds(self, count: int, seed: int) -> np.ndarray:
-        """Return up to `count` distinct rows, drawn in proportion to their cost."""
+    def _draw_seeds(self, count: int, is_squared: bool, seed: int) -> np.ndarray:
+        """Return up to `count` distinct rows, drawn in proportion to their cost or, if `is_squared`, its square."""
         if count <= 0:
             return np.empty(0, np.int64)
-        priorities = self.compute_costs() / draw_uniforms(seed, np.arange(len(self.rows)))
+        uniforms = draw_uniforms(seed, np.arange(len(self.rows)))
+        priorities = self.compute_costs() / (np.sqrt(uniforms) if is_squared else uniforms)
         return np.argsort(-priorities, kind="stable")[: min(count, np.count_nonzero(priorities))]
 
     def _get_centers(self) -> Centers:

@@ -10,18 +10,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskmeans.algorithms.checkpoint import Checkpoint
-from daskmeans.algorithms.lloyd import run_lloyd
-from daskmeans.algorithms.priority import draw_rows
-from daskmeans.algorithms.regions.improvement import Clusters, Step, Task, improve_region
-from daskmeans.algorithms.regions.partition import (
+from daskmeans.algorithms.auto.regions.improvement import Clusters, Step, Task, improve_region
+from daskmeans.algorithms.auto.regions.merging import merge_across_regions, merge_within_regions
+from daskmeans.algorithms.auto.regions.partition import (
     Layout,
     Thinning,
     divide_clusters,
-    relabel_tags,
     route_by_centers,
     route_by_tags,
 )
+from daskmeans.algorithms.checkpoint import Checkpoint
+from daskmeans.algorithms.lloyd import run_lloyd
+from daskmeans.algorithms.priority import draw_rows
 from daskmeans.algorithms.sampling import take_valid_rows
 from daskmeans.algorithms.seeds import create_generator, derive_seed
 from daskmeans.assignment.centers import Centers
@@ -40,9 +40,15 @@ _CELLS_PER_REGION, _ROWS_PER_CELL, _CELL_ITERATIONS = 12, 32, 4  # The first reg
 
 
 class _Round(NamedTuple):
-    cluster_ratio: float  # of the clusters before merging to n_clusters
+    """Seeds raise the count of clusters to `seeded_ratio` times n_clusters, and merges lower it to `merged_ratio`.
+
+    Unless `assigns_rows` among all centers, rows keep their labels, which costs almost nothing.
+    """
+
+    seeded_ratio: float
+    merged_ratio: float
     steps: tuple[Step, ...]
-    assigns_rows: bool = True  # among all centers; otherwise rows keep their labels, which costs almost nothing
+    assigns_rows: bool = False
 
 
 def _cool(first: float, last: float, count: int) -> tuple[float, ...]:
@@ -50,17 +56,23 @@ def _cool(first: float, last: float, count: int) -> tuple[float, ...]:
 
 
 # A temperature is the largest relative loss of a move. Between 0.3 and 0.6 at the start, the result hardly changes.
-_SEEDING_ROUND = _Round(2.5, (Step(0.3), Step(0.7, _cool(0.2, 0, 4))))
+# More rounds gain about 0.1% each. An assignment among all centers gains most once the temperature has halved.
+_FIRST_ROUND = _Round(2, 1.2, (Step(0.35), Step(0.65, _cool(0.2, 0, 4))), assigns_rows=True)
 _ROUNDS = (
-    _SEEDING_ROUND,
-    _Round(1.25, (Step(1, _cool(0.35, 0.28, 8)),)),
-    _Round(1, (Step(1, _cool(0.28, 0.21, 10)),), assigns_rows=False),
-    _Round(1, (Step(1, _cool(0.21, 0.14, 10)),)),
-    _Round(1, (Step(1, _cool(0.14, 0.07, 10)),), assigns_rows=False),
-    _Round(1, (Step(1, (*_cool(0.07, 0, 8), 0, 0)),), assigns_rows=False),
+    _FIRST_ROUND,
+    _Round(1.4, 1.05, (Step(1, _cool(0.4, 0.3, 8)),), assigns_rows=True),
+    _Round(1.1, 1.04, (Step(1, _cool(0.3, 0.2, 12)),)),
+    _Round(1.1, 1, (Step(1, _cool(0.2, 0.15, 12)),), assigns_rows=True),
+    _Round(1, 1, (Step(1, _cool(0.2, 0.12, 12)),)),
+    _Round(1, 1, (Step(1, _cool(0.12, 0.06, 12)),)),
+    _Round(1, 1, (Step(1, (*_cool(0.06, 0, 8), 0, 0)),)),
 )
 # Where most rows are thinned out, more rounds would fit the sample's noise, and passes over all rows gain more.
-_SHORT_ROUNDS = _SEEDING_ROUND, _Round(1.25, (Step(1, _cool(0.3, 0.15, 8)), Step(0, _cool(0.15, 0, 8))))
+_SHORT_ROUNDS = _FIRST_ROUND, _Round(1.4, 1, (Step(0.7, _cool(0.3, 0.15, 8)), Step(0.3, _cool(0.15, 0, 8))), True)
+# A cluster that a boundary cuts gets a center on each side, so merges within regions leave this many for all.
+_MIN_REGIONAL_RATIO = 1.02
+# Annealing lowers the inertia by about 2% a round. A fall below this ratio comes from clusters that had been missed.
+_REPEAT_RATIO, _MAX_REPEATS = 0.93, 8
 
 
 def _count_kept_rows(n_clusters: int) -> int:
@@ -101,38 +113,6 @@ def _find_cells(points: Points, n_clusters: int, seed: int) -> Clusters:
     return Clusters(clustering.centers.values, factor * statistics.weights, factor * statistics.sizes, factor * inertia)
 
 
-def merge_clusters(regions: list[Clusters], n_clusters: int) -> Clusters:
-    """Join the regions' clusters, and apply their cheapest merges until at most `n_clusters` remain."""
-    costs = np.concatenate([region.merge_costs for region in regions])
-    is_merged = np.zeros(len(costs), bool)
-    is_merged[np.argsort(costs, kind="stable")[: max(sum(len(each.means) for each in regions) - n_clusters, 0)]] = True
-    parts, count = [], 0
-    for region, selection in zip(
-        regions, np.split(is_merged, np.cumsum([len(each.merge_costs) for each in regions])), strict=False
-    ):
-        targets = np.arange(len(region.means))
-        targets[region.merge_pairs[selection, 0]] = region.merge_pairs[selection, 1]
-        while (targets != targets[targets]).any():
-            targets = targets[targets]
-        order = np.argsort(targets, kind="stable")
-        starts = np.flatnonzero(np.diff(targets[order], prepend=-1))
-        weights, sizes = (np.add.reduceat(each[order], starts) for each in (region.weights, region.sizes))
-        shares = region.weights[order] / np.repeat(weights, np.diff(starts, append=len(order)))
-        tags, count = (
-            relabel_tags(region.tags, count + targets[order[starts]].searchsorted(targets)),
-            count + len(starts),
-        )
-        parts.append(
-            (np.add.reduceat(region.means[order] * shares[:, None], starts), weights, sizes, region.indices, tags)
-        )
-    means, weights, sizes, indices, tags = map(np.concatenate, zip(*parts, strict=True))
-    inertia, order = (
-        sum(region.inertia for region in regions) + float(costs[is_merged].sum()),
-        np.argsort(indices, kind="stable"),
-    )
-    return Clusters(means, weights, sizes, inertia, indices[order], tags[order])
-
-
 def _run_round(points: Points, clusters: Clusters, n_clusters: int, plan: _Round, seed: int) -> Clusters:
     metric, sizes = points.metric, np.maximum(clusters.sizes, 1)
     centers, row_count = Centers(metric.project(clusters.means), metric), sizes.sum()
@@ -145,7 +125,7 @@ def _run_round(points: Points, clusters: Clusters, n_clusters: int, plan: _Round
     regions = divide_clusters(centers.get_scaled_values(), loads, math.ceil(loads.sum() / region_rows), generator)
     cluster_regions, local_labels = np.empty((2, len(centers)), np.int32)
     # Half of the seeds follow the rows, and half the inertia.
-    seed_count = max(plan.cluster_ratio * n_clusters - len(centers), 0) / 2
+    seed_count = max(plan.seeded_ratio * n_clusters - len(centers), 0) / 2
     shares = seed_count / row_count, seed_count / max(clusters.inertia, np.finfo(float).tiny * (1 + seed_count))
     tasks = []
     for index, members in enumerate(regions):
@@ -162,7 +142,17 @@ def _run_round(points: Points, clusters: Clusters, n_clusters: int, plan: _Round
     results = [each for each in points.map_groups("search", *routing, improve_region, tasks) if len(each.means)]
     if not results:
         raise ValueError(NO_ROWS_MESSAGE)
-    return merge_clusters(results, n_clusters)
+    clusters = merge_within_regions(results, int(max(plan.merged_ratio, _MIN_REGIONAL_RATIO) * n_clusters))
+    return merge_across_regions(clusters, metric, int(plan.merged_ratio * n_clusters))
+
+
+def _choose_round(rounds: tuple[_Round, ...], estimates: tuple[float, ...]) -> _Round | None:
+    """Return the round that follows those with these `estimates`. The last one with seeds repeats while it gains much."""
+    index = 0
+    for count, estimate in enumerate(estimates):
+        is_repeatable = rounds[index].seeded_ratio > rounds[index].merged_ratio == 1 and count - index < _MAX_REPEATS
+        index += not (is_repeatable and estimate < _REPEAT_RATIO * estimates[count - 1])
+    return rounds[index] if index < len(rounds) else None
 
 
 def search_regions(
@@ -176,8 +166,8 @@ def search_regions(
         clusters = Clusters(**state)  # type: ignore[arg-type]
     else:
         clusters = _find_cells(points, n_clusters, seed)
-    for index in range(len(estimates), len(rounds)):
-        clusters = _run_round(points, clusters, n_clusters, rounds[index], derive_seed(seed, "round", index))
+    while plan := _choose_round(rounds, estimates):
+        clusters = _run_round(points, clusters, n_clusters, plan, derive_seed(seed, "round", len(estimates)))
         estimates += (clusters.inertia / points.metric.convert_to_squares(1.0),)
         checkpoint.save(estimates=estimates, **clusters._asdict())
     # Too few distinct rows leave fewer centers. Lloyd's algorithm relocates the repeated ones if it can.
