@@ -14,7 +14,7 @@ from daskmeans.kernels.simd import LANES
 
 # Numba invalidates a cached function only when its own file changes, but kernels inline code from other files, and
 # their layout of memory depends on LANES.
-_SOURCES = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
+_SOURCES = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py"))))
 _BUILD_DIGEST = hashlib.sha256(_SOURCES + bytes([LANES])).hexdigest()
 _CACHE_ERRORS = OSError, EOFError, pickle.UnpicklingError
 

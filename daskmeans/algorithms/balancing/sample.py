@@ -113,8 +113,9 @@ class BoundedSample:
 
     def assign(self, centers: Centers, duals: Duals, previous: Solution | None = None) -> Solution:
         """Return the best labels among each row's candidates, which include those of a feasible assignment."""
+        history: tuple[tuple[float, float], ...] = ()
         if previous is None:
-            labels, history, max_margin = np.arange(len(self), dtype=np.int32) % self.n_clusters, (), np.inf
+            labels, max_margin = np.arange(len(self), dtype=np.int32) % self.n_clusters, np.inf
         else:
             labels, history = previous.labels, previous.clustering.history
             max_margin = _MARGIN_FACTOR * previous.shift_range or np.inf
@@ -166,7 +167,7 @@ class BoundedSample:
             has_empty_clusters = not clustering.statistics.sizes.all()
             if max(clustering.gain, last_gain / _MAX_GAIN_RATIO) <= tol * clustering.inertia and not has_empty_clusters:
                 break
-            values, has_momentum = clustering.update.values, steps.any()
+            values, has_momentum = clustering.update.values, bool(steps.any())
             if has_empty_clusters:
                 values, has_momentum, steps[:] = self._relocate_empty_clusters(solution), False, 0
             elif metric.is_geometric:

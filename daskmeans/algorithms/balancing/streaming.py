@@ -23,7 +23,8 @@ from daskmeans.points.scans import RowValues
 
 _MAX_MISMATCH = 0.01  # of the rows, whose final labels may differ from their predictions
 # Of the rows. If more have to move, the means of the pass are not those of feasible clusters, and the centers stay.
-_MAX_UPDATE_IMBALANCE = 0.1
+_MAX_UPDATE_IMBALANCE = 0.15
+_FIRST_SHIFT_LIMIT = 0.25  # of the mean cost: about the margin up to which a row's candidates are complete
 _MAX_CORRECTION_PASSES = 6  # A correction across a gap can overshoot, and then needs two or three more.
 
 
@@ -161,8 +162,12 @@ class BoundedPasses(NamedTuple):
         clustering = build_clustering(centers, statistics, state.history)
         has_converged = clustering.gain <= self.tol * clustering.inertia or len(state.history) >= self.max_iter
         state = state._replace(correction_count=state.correction_count + 1)
+        total_weight, max_shift = statistics.weights.sum(), np.inf
+        # With few rows for each pair of clusters, a random candidate would set far too large an offset.
+        if len(multiplicities) < len(centers) ** 2 and not state.is_forced:
+            max_shift = _FIRST_SHIFT_LIMIT * state.correction_count * clustering.inertia / total_weight or np.inf
         if is_final := has_converged or state.is_stopped or state.is_forced:
-            routing = solve_transport(rows.candidates, 1, statistics.sizes, duals, limits)
+            routing = solve_transport(rows.candidates, 1, statistics.sizes, duals, limits, max_shift=max_shift)
             offsets, mismatch_count = _choose_offsets(duals, routing, multiplicities)
             moved_rows = state.moved_rows.merge(_list_moved_rows(rows, routing))
             is_accurate = state.is_forced or mismatch_count <= _MAX_MISMATCH * self.row_count
@@ -176,7 +181,7 @@ class BoundedPasses(NamedTuple):
                 quantiles = estimate_quantiles(rows.candidates, multiplicities, len(centers))
                 demands = _count_demands(routing.sizes, limits)
                 return state._replace(quantiles=quantiles, demands=demands, moved_rows=moved_rows)
-        routing = solve_transport(rows.candidates, multiplicities, statistics.sizes, duals, limits)
+        routing = solve_transport(rows.candidates, multiplicities, statistics.sizes, duals, limits, max_shift=max_shift)
         imbalance = max(int(routing.counts[:, 1:].sum()), self.bounds.count_violations(statistics.sizes) // 2)
         quantiles = estimate_quantiles(rows.candidates, multiplicities, len(centers))
         if not state.history and state.correction_count == 1:
@@ -187,6 +192,8 @@ class BoundedPasses(NamedTuple):
         if is_final or imbalance > _MAX_UPDATE_IMBALANCE * self.row_count:
             return self._check_correction(corrected, imbalance)
         inertia = _transfer_totals(statistics, rows, routing, duals.offsets).inertia
+        excesses, prices = routing.sizes - routing.sizes.clip(*limits), routing.duals.offsets - routing.duals.level
+        inertia += float((excesses * prices).sum() * total_weight / self.row_count)  # what the shift limit left undone
         clustering = clustering._replace(history=(*state.history, (inertia, clustering.gain)))
         if inertia >= state.best_inertia or (self.observe is not None and self.observe(clustering)):
             return corrected._replace(is_stopped=True)

@@ -36,14 +36,14 @@ class Routing(NamedTuple):
 def _allocate_graph(flow: Flow) -> Graph:
     n_clusters = len(flow.sizes)
     # Every held entry has a move to each other candidate. The remainder is for rows that move.
-    move_count = (np.count_nonzero(flow.counts) * 3 // 2 + 2 * n_clusters + 256) * flow.candidate_count
+    move_count = (int(np.count_nonzero(flow.counts)) * 3 // 2 + 2 * n_clusters + 256) * flow.candidate_count
     edge_count = min(n_clusters**2, move_count)
     return Graph(
         np.empty(move_count, MOVE_DTYPE),
         np.empty(edge_count, EDGE_DTYPE),
         np.empty((edge_count, 2), np.int32),
         np.empty((edge_count, 2), np.int32),
-        np.full(2 << int(edge_count).bit_length(), -1, np.int32),
+        np.full(2 << edge_count.bit_length(), -1, np.int32),
         np.full((n_clusters, 2), -1, np.int32),
         np.zeros(2, np.int64),
     )

@@ -1,1 +1,1 @@
-"""Kernels for bounds on the cluster sizes. Neither module inlines code of the other."""
+"""Kernels for bounds on the cluster sizes."""

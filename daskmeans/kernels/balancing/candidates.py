@@ -5,7 +5,7 @@ center. Duplicate rows therefore have distinct scores, and offsets alone can div
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -194,7 +194,7 @@ def score_candidates(
         row_scores = simd.advance(simd.get_pointer(scores), row * count)
         last_sum, index = row_scores[count - 1] + offsets[row_labels[count - 1]], indices[row]
         for slot in range(count):
-            center = np.int64(row_labels[slot])
+            center: Any = np.int64(row_labels[slot])
             score = _compute_score(scorer, row_scores[slot], index, center)
             _insert_candidate(row_labels, row_scores, slot, center, score)
         is_undecided[row] = row_scores[count - 2] >= last_sum - _RANKING_ERROR * (abs(last_sum) + abs(lowest_offset))

@@ -6,12 +6,13 @@ rows. Each edge keeps its moves in a pairing heap (Fredman et al. 1986). The off
 
 import heapq
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from daskmeans.kernels.compilation import inline, kernel
 
+_widen_index: Any = np.int64  # Indices are stored as int32. One type for all of them compiles each function once.
 _NONE = -1
 _OUTGOING, _INCOMING = 0, 1
 
@@ -60,14 +61,14 @@ def _merge_heaps(moves: np.ndarray, first: int, second: int) -> int:
 
 @inline
 def _remove_root(moves: np.ndarray, root: int) -> int:
-    child, stack, root = np.int64(moves[root].child), np.int64(_NONE), np.int64(_NONE)
+    child, stack, root = _widen_index(moves[root].child), _widen_index(_NONE), _widen_index(_NONE)
     while child != _NONE:
-        other = np.int64(moves[child].sibling)
-        following = _NONE if other == _NONE else np.int64(moves[other].sibling)
+        other = _widen_index(moves[child].sibling)
+        following = _NONE if other == _NONE else _widen_index(moves[other].sibling)
         pair = _merge_heaps(moves, child, other)
         moves[pair].sibling, stack, child = stack, pair, following
     while stack != _NONE:
-        following = np.int64(moves[stack].sibling)
+        following = _widen_index(moves[stack].sibling)
         root, stack = _merge_heaps(moves, root, stack), following
     return root
 
@@ -78,7 +79,7 @@ def _get_edge(graph: Graph, source: int, target: int) -> int:
     edges, mask = graph.edges, len(graph.table) - 1
     position = ((source * len(graph.first_edges) + target) * 0x2545F4914F6CDD1D) >> 32 & mask
     while graph.table[position] != _NONE:
-        edge = np.int64(graph.table[position])
+        edge = _widen_index(graph.table[position])
         if graph.edge_clusters[edge, _OUTGOING] == source and graph.edge_clusters[edge, _INCOMING] == target:
             return edge
         position = (position + 1) & mask
@@ -101,8 +102,8 @@ def _update_edges(flow: Flow, graph: Graph, first: int, origin: int) -> None:
     for destination in range(first, first + flow.candidate_count):
         if destination == origin or flow.scores[destination] - flow.scores[first] > flow.max_margin:
             continue
-        edge = graph.edges[_get_edge(graph, np.int64(flow.labels[origin]), np.int64(flow.labels[destination]))]
-        root = np.int64(edge.root)
+        edge = graph.edges[_get_edge(graph, _widen_index(flow.labels[origin]), _widen_index(flow.labels[destination]))]
+        root = _widen_index(edge.root)
         if flow.counts[origin]:
             move = moves[graph.lengths[0]]
             move.key, move.child = flow.scores[destination] - flow.scores[origin], _NONE
@@ -124,7 +125,10 @@ def _count_spare_rows(flow: Flow, cluster: int, sign: int) -> int:
 def _move_rows(flow: Flow, graph: Graph, path: np.ndarray, length: int, amount: int) -> None:
     """Make the first `length` moves of `path`, each with `amount` copies of its row."""
     for step in range(length):
-        origin, destination = np.int64(graph.moves[path[step]].origin), np.int64(graph.moves[path[step]].destination)
+        origin, destination = (
+            _widen_index(graph.moves[path[step]].origin),
+            _widen_index(graph.moves[path[step]].destination),
+        )
         first = origin - origin % flow.candidate_count
         flow.counts[origin] -= amount
         flow.counts[destination] += amount
@@ -161,7 +165,7 @@ def route_rows(flow: Flow, graph: Graph) -> bool:
             search_number += 1
             distances[start], search_numbers[start] = 0.0, search_number
             queue.clear()
-            queue.append((0.0, np.int64(start)))
+            queue.append((0.0, _widen_index(start)))
             while len(queue) and queue[0][0] < length:
                 distance, cluster = heapq.heappop(queue)
                 if distance > distances[cluster]:
@@ -174,9 +178,9 @@ def route_rows(flow: Flow, graph: Graph) -> bool:
                     total = distance + max(-sign * (flow.prices[cluster] + shifts[cluster]), 0.0)
                     if total < length:
                         end, length, room, changes_target = cluster, total, _count_spare_rows(flow, cluster, sign), True
-                edge = np.int64(graph.first_edges[cluster, direction])
+                edge = _widen_index(graph.first_edges[cluster, direction])
                 while edge != _NONE and distance < length:
-                    other = np.int64(graph.edge_clusters[edge, 1 - direction])
+                    other = _widen_index(graph.edge_clusters[edge, 1 - direction])
                     total = distance + max(edges[edge].key + sign * (shifts[other] - shifts[cluster]), 0.0)
                     if total < length and (search_numbers[other] != search_number or total < distances[other]):
                         distances[other], parent_edges[other], search_numbers[other] = total, edge, search_number
@@ -185,7 +189,7 @@ def route_rows(flow: Flow, graph: Graph) -> bool:
                             end, length, room, changes_target = other, total, demand, False
                         else:
                             heapq.heappush(queue, (total, other))
-                    edge = np.int64(graph.next_edges[edge, direction])
+                    edge = _widen_index(graph.next_edges[edge, direction])
             if end == _NONE:
                 break
             for position in range(scanned_count):
@@ -194,7 +198,10 @@ def route_rows(flow: Flow, graph: Graph) -> bool:
             while cluster != start:
                 path[step_count] = edges[parent_edges[cluster]].root
                 amount = min(amount, flow.counts[graph.moves[path[step_count]].origin])
-                cluster, step_count = np.int64(graph.edge_clusters[parent_edges[cluster], direction]), step_count + 1
+                cluster, step_count = (
+                    _widen_index(graph.edge_clusters[parent_edges[cluster], direction]),
+                    step_count + 1,
+                )
             _move_rows(flow, graph, path, step_count, amount)
             flow.targets[end] += sign * amount * changes_target
     return True

@@ -109,6 +109,11 @@ def test_forced_moves_meet_the_bounds(monkeypatch):
     assert len(model.moved_rows_) > ROW_COUNT / 100
 
 
+@pytest.mark.usefixtures("_small_samples")
+def test_passes_with_few_boundary_rows_for_each_pair_of_clusters():
+    assert_bounded(KMeans(60, min_cluster_size=100, max_iter=3, random_state=0).fit(BLOBS), BLOBS)
+
+
 @pytest.mark.parametrize("algorithm", ["auto", "lloyd"])
 def test_bounds_that_are_met_change_nothing(algorithm):
     expected = KMeans(5, algorithm=algorithm, random_state=0).fit(BLOBS)
