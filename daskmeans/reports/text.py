@@ -45,10 +45,11 @@ def summarize_model(model: Any) -> dict[str, Any]:
     }
     if not used_count:
         return shape
+    scored_count = getattr(model, "n_labeled_", used_count) or 1  # After partial_fit, the inertia is of one batch.
     return {
         **summarize_rows(used_count + model.n_omitted_, model.n_omitted_, model.n_partly_missing_),
         **shape,
-        "Inertia": f"{model.inertia_:.8g} ({model.inertia_ / used_count:.6g} per row)",
+        "Inertia": f"{model.inertia_:.8g} ({model.inertia_ / scored_count:.6g} per row)",
         "Iterations": f"{model.n_iter_} ({model.n_passes_:.3g} passes over the data)",
         "Cluster sizes": f"{sizes.min():,} to {sizes.max():,}",
     }

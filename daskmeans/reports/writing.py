@@ -79,6 +79,7 @@ def write_report(
     from daskmeans.reports.page import render_page  # It imports matplotlib.
 
     job = QueryJob(model, inputs)
+    job.centers = job.get_member_centers()
     with job.open_points() as points:
         aggregates = aggregate_points(points, job.centers, seed=0)
     page = render_page(job, aggregates, selection)

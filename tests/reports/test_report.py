@@ -248,6 +248,11 @@ def test_model_from_given_centers(create_page):
     assert "The fit" not in page.get_text("summary")
 
 
+def test_sizes_are_within_the_bounds(create_page):
+    model = KMeans(3, max_cluster_size=200, random_state=0).fit(X := POINTS.round(-1))
+    assert create_page(model, X).get_sizes() == [200] * 3
+
+
 def test_report_displays_in_a_notebook(tmp_path):
     report = write_report(path := tmp_path / "report.html", KMeans(3, random_state=0).fit(POINTS), POINTS)
     frame = re.fullmatch(r'<iframe [^>]*sandbox[^>]* srcdoc="([^"<>]*)"></iframe>', report._repr_html_())

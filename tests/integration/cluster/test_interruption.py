@@ -54,7 +54,7 @@ def test_interrupt_stops_tasks_within_a_run(
 ):
     monkeypatch.setattr("daskmeans.points.tasks.MAX_TASK_COUNT", 3)  # runs of 16 blocks
     model, names = KMeans(**PARAMETERS, checkpoint=tmp_path / "checkpoint.npz"), []
-    main_thread = threading.main_thread().ident
+    expected, main_thread = fit_undisturbed(), threading.main_thread().ident
     with react_to_blocked_reads(faults, lambda: signal.pthread_kill(main_thread, signal.SIGINT)) as is_injected:
 
         def block_workers(name):
@@ -72,7 +72,7 @@ def test_interrupt_stops_tasks_within_a_run(
     faults.unblock()
     wait_until(lambda: not any(client.run(list_running_states).values()))
     assert len(faults.list_reads()) == read_count
-    assert_identical(model.fit(faulty_array), fit_undisturbed())
+    assert_identical(model.fit(faulty_array), expected)
     assert names.count("lloyd") == PARAMETERS["max_iter"] + 2  # Only the interrupted pass ran twice.
 
 
@@ -102,7 +102,7 @@ def test_killed_client_resumes(client, cluster, store_path, tmp_path, fit_undist
     wait_until(lambda: not cluster.scheduler.tasks)
     before_pass(names.append)
     assert_identical(KMeans(**PARAMETERS, checkpoint=path).fit(store_path), expected)
-    assert names == ["read", "take"] + ["lloyd"] * round(expected.n_passes_ - 9)
+    assert names == ["read", "take"] + ["lloyd"] * round(expected.n_passes_ - 9) + ["labels"]
 
 
 @contextmanager

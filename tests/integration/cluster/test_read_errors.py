@@ -34,6 +34,7 @@ def test_transient_errors_do_not_change_the_result(faulty_input, faults, fit_und
 
 def test_lazy_labels_retry(faulty_array, faults, fit_undisturbed):
     model = KMeans(**PARAMETERS).fit(faulty_array)
+    model.labels_ = model.predict(faulty_array)  # The labels that the fit kept would need no read.
     faults.inject("fail", 3, count=2)
     assert_identical(model, fit_undisturbed())
     assert not faults.count_pending()
@@ -42,7 +43,7 @@ def test_lazy_labels_retry(faulty_array, faults, fit_undisturbed):
 def test_writing_labels_retries(faulty_input, faults, fit_undisturbed, tmp_path):
     model = KMeans(**PARAMETERS).fit(faulty_input)
     faults.inject("fail", 3, count=2)
-    write_array(model.labels_, tmp_path / "labels.zarr")
+    write_array(model.predict(faulty_input), tmp_path / "labels.zarr")
     np.testing.assert_array_equal(zarr.load(tmp_path / "labels.zarr"), fit_undisturbed().labels_)
     assert not faults.count_pending()
 

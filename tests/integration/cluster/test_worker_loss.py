@@ -104,7 +104,7 @@ def test_writing_labels_survives_killed_workers(
     expected, model = fit_undisturbed(), KMeans(**PARAMETERS).fit(faulty_array)
     monkeypatch.setattr(cluster.scheduler, "allowed_failures", 0)  # One death then fails a task, as four do by default.
     faults.inject("kill", 20)
-    write_array(model.labels_, tmp_path / name)
+    write_array(model.predict(faulty_array), tmp_path / name)
     assert not faults.count_pending()
     written = zarr.load(tmp_path / name) if name.endswith(".zarr") else np.load(tmp_path / name)
     np.testing.assert_array_equal(written, expected.labels_)
@@ -115,7 +115,7 @@ def test_adaptive_cluster_scales_from_zero(faulty_array, faults, fit_undisturbed
     with LocalCluster(n_workers=0, **CLUSTER_OPTIONS) as cluster, Client(cluster):
         cluster.adapt(minimum=0, maximum=1, interval="100ms", wait_count=600)
         huge_chunks = zarr.create_array({}, shape=(2**26, 8), chunks=(2**25, 8), dtype="f4")
-        with pytest.raises(MemoryError, match="limit is 1 GiB"):
+        with pytest.raises(MemoryError, match=r"limit is 1\.00 GiB"):
             KMeans(2).fit(huge_chunks)
         model = KMeans(**PARAMETERS).fit(faulty_array)
         assert faults.count_reads().total() == CHUNK_COUNT
