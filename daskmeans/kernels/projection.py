@@ -65,7 +65,7 @@ def align_pointer(array: np.ndarray) -> Pointer:
 
 @inline
 def count_unaligned_items(array: np.ndarray) -> int:
-    return -np.int64(array.ctypes.data) % 64 // array.itemsize
+    return -int(np.int64(array.ctypes.data)) % 64 // array.itemsize
 
 
 @subroutine
@@ -162,7 +162,7 @@ def quantize_centers(centers: ExactCenters, origin: np.ndarray, slot_centers: np
             for feature in range(0, width, 4):
                 simd.store(simd.get_pointer(tile), lane * width + feature, simd.load(values, feature, 4))
         output = simd.advance(simd.get_pointer(grid.values), first * grid_width)
-        quantize_rows(simd.get_pointer(tile), np.int64(4), grid, output, simd.get_pointer(flags))
+        quantize_rows(simd.get_pointer(tile), 4, grid, output, simd.get_pointer(flags))
     simd.keep_alive(tile, flags)
     return unit, grid.values
 
@@ -177,7 +177,7 @@ def project_centers(grid: Grid, projection: Projection) -> tuple[np.ndarray, np.
     head = np.empty(component_count, np.int16)
     for first in range(0, slot_count, PANEL_SIZE):
         grids = simd.advance(simd.get_pointer(grid.values), first * projection.grid_width)
-        project_rows(grids, np.int64(PANEL_SIZE), projection, simd.get_pointer(words))
+        project_rows(grids, PANEL_SIZE, projection, simd.get_pointer(words))
         for lane in range(PANEL_SIZE):
             values = simd.advance(grids, lane * projection.grid_width)
             dots = simd.advance(simd.get_pointer(words), lane * component_count)

@@ -220,10 +220,10 @@ def _search_range(
         work.nearest_count,
         4 * _ROUNDING_ERROR * math.sqrt(len(grid.origin)),
     )
-    masks, low = simd.cast_pointer(work.doubles, np.int64), np.int64(_MIN_KEY)
+    masks, low = simd.cast_pointer(work.doubles, np.int64), _MIN_KEY
     for is_limited in range(1 if first_slot else 0, 2):
         limit = _get_limit(state) * projection.head_unit + work.head_errors[row] + heads.error + _HEAD_MARGIN
-        high = np.int64(limit * limit / 2) + 1 + _MIN_KEY if limit < _MAX_HEAD_LIMIT else _MAX_KEY
+        high = int(limit * limit / 2) + 1 + _MIN_KEY if limit < _MAX_HEAD_LIMIT else _MAX_KEY
         if not is_limited:
             high = _choose_first_key(keys, slot_count, work.nearest_count, work.shorts)
         if low <= high:
@@ -245,7 +245,7 @@ def _search_range(
 @subroutine
 def _list_candidates(work: _Workspace, row: int, values: Pointer, centers: ExactCenters, grid: Grid) -> int:
     """Write the centers that need exact costs to ``work.words``, and return their count, or 0 for a skipped row."""
-    count = np.int64(work.finalist_counts[row])
+    count = work.finalist_counts[row] + 0
     for index in range(count):
         simd.prevent_unrolling(index)
         work.words[index] = grid.slot_centers[work.finalists[2 * row * work.finalist_stride + index]]

@@ -104,6 +104,8 @@ X = np.random.default_rng(0).normal(size=(3000, 37)) ** 2
 for rows, n_clusters, metric in [(X, 70, "euclidean"), (X[:, :3].astype("f2"), 40, "euclidean"), (X, 50, "kl")]:
     model = KMeans(n_clusters, metric=metric, random_state=0).fit(rows)
     print(hashlib.sha256(model.cluster_centers_.tobytes() + model.labels_.tobytes()).hexdigest(), model.inertia_)
+labels, distances = KMeans.from_centers(X[:500]).assign(X, n_nearest=3)
+print(hashlib.sha256(labels.tobytes() + distances.tobytes()).hexdigest())
 """
 
 
@@ -118,7 +120,7 @@ def test_results_are_identical_on_other_vector_widths_and_thread_counts(tmp_path
         subprocess.Popen(command, env=os.environ | each, stdout=subprocess.PIPE, text=True) for each in targets
     ]
     native, wide, generic = (process.communicate()[0] for process in processes)
-    assert len(native.splitlines()) == 3
+    assert len(native.splitlines()) == 4
     assert wide == native
     assert generic == native
 

@@ -83,7 +83,7 @@ class _Annealer:
     def run_step(self, cluster_count: int, temperatures: tuple[float, ...], seed: int) -> None:
         """Drop the empty clusters, seed others up to `cluster_count`, assign the rows, and anneal their labels."""
         is_used = self.cluster_weights > 0
-        previous, used_count = (is_used.cumsum(dtype=np.int32) - 1)[self.labels], np.count_nonzero(is_used)
+        previous, used_count = (is_used.cumsum(dtype=np.int32) - 1)[self.labels], int(is_used.sum())
         # A few more seeds are meant for the clusters that were missed, whose rows are few and very costly.
         seeds = self._draw_seeds(
             cluster_count - used_count, cluster_count < _MAX_REPAIR_RATIO * used_count, derive_seed(seed, "seeds")

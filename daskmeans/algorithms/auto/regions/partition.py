@@ -18,7 +18,7 @@ _COSTLY_ROW_RATIO = 2  # Rows above this multiple of the mean cost are kept more
 def divide_clusters(
     values: np.ndarray, sizes: np.ndarray, region_count: int, generator: np.random.Generator
 ) -> list[np.ndarray]:
-    """Return the clusters of at most `region_count` compact regions with similar sums of `sizes`, by random bisection."""
+    """Return the clusters of at most `region_count` compact regions of similar total `sizes`, by bisection."""
     regions, stack = [], [(np.arange(len(values)), region_count)]
     while stack:
         clusters, count = stack.pop()

@@ -6,7 +6,7 @@ than requested and keep Ward's best merges of all regions, which decides how man
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -136,7 +136,7 @@ def _run_round(points: Points, clusters: Clusters, n_clusters: int, plan: _Round
         Layout(cluster_regions, local_labels),
         Thinning(kept / sizes, mean_cost, derive_seed(seed, "rows")),
     )
-    routing: tuple = route_by_tags, (layout, clusters.indices, clusters.tags)
+    routing: tuple[Any, Any] = route_by_tags, (layout, clusters.indices, clusters.tags)
     if plan.assigns_rows:
         routing = route_by_centers, (layout, centers, thinning)
     results = [each for each in points.map_groups("search", *routing, improve_region, tasks) if len(each.means)]
@@ -147,7 +147,7 @@ def _run_round(points: Points, clusters: Clusters, n_clusters: int, plan: _Round
 
 
 def _choose_round(rounds: tuple[_Round, ...], estimates: tuple[float, ...]) -> _Round | None:
-    """Return the round that follows those with these `estimates`. The last one with seeds repeats while it gains much."""
+    """Return the round after those with these `estimates`. The last one with seeds repeats while it gains much."""
     index = 0
     for count, estimate in enumerate(estimates):
         is_repeatable = rounds[index].seeded_ratio > rounds[index].merged_ratio == 1 and count - index < _MAX_REPEATS
