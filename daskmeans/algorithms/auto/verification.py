@@ -8,6 +8,7 @@ from daskmeans.algorithms.auto.training import TrainingSet, hold_sample
 from daskmeans.algorithms.lloyd import Clustering
 from daskmeans.algorithms.priority import rank_rows
 from daskmeans.algorithms.sampling import compute_coverage, is_sampled_by_blocks
+from daskmeans.algorithms.seeds import derive_seed
 from daskmeans.assignment.centers import Centers
 from daskmeans.assignment.statistics import Statistics
 from daskmeans.points.base import Points
@@ -56,7 +57,8 @@ def rank_if_representative(
     if is_sampled_by_blocks(points.plan) and not _has_similar_blocks(labels, points.plan.find_blocks(rows.indices)):
         return None
     coverage = compute_coverage(labels, rows.weights, len(centers))
-    return hold_sample(rank_rows(rows, labels, costs, coverage, seed), points, n_clusters, seed)
+    sample = rank_rows(rows, labels, costs, coverage, derive_seed(seed, "sample"))
+    return hold_sample(sample, points, n_clusters, seed)
 
 
 class ClusterEstimates(NamedTuple):
