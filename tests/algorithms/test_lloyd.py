@@ -21,8 +21,8 @@ from tests.support.oracles import assert_consistent, compute_costs, make_blobs, 
 @pytest.fixture(autouse=True)
 def _keep_chunks_apart(monkeypatch):
     """Plan a block per chunk of rows. Chunks as small as these would be coalesced."""
-    for module in ("dask_graph", "chunking"):
-        monkeypatch.setattr(f"daskmeans.io.arrays.{module}.BLOCK_BYTES", 1)
+    monkeypatch.setattr("daskmeans.io.arrays.chunking.BLOCK_BYTES", 1)
+    monkeypatch.setattr("daskmeans.io.arrays.dask_graph._RECHUNK_FACTOR", math.inf)
 
 
 def check_blocks(X, expected_count):

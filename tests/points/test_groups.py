@@ -50,7 +50,7 @@ def test_groups_have_their_rows_in_index_order(open_blocks, group_count):
 @pytest.mark.parametrize("kind", ["numpy", "sparse", "tiles"])
 @pytest.mark.parametrize("is_reused", [False, True])
 def test_groups_of_other_inputs(kind, is_reused, monkeypatch):
-    monkeypatch.setattr("daskmeans.io.arrays.dask_graph.BLOCK_BYTES", 1)
+    monkeypatch.setattr("daskmeans.io.arrays.dask_graph._RECHUNK_FACTOR", np.inf)
     rows = np.random.default_rng(0).poisson(0.5, (1200, 3)).astype(np.float32)
     X = {"sparse": scipy.sparse.csr_array(rows), "tiles": da.from_array(rows.reshape(40, 30, 3), (20, 10, 3))}
     source = open_source(X.get(kind, rows), feature_axis=-1)
