@@ -14,6 +14,19 @@ def is_dask_frame(source: Source) -> bool:
     return source.table is not None and isinstance(source, GraphSource)
 
 
+def check_row_order(source: Source) -> None:
+    """Refuse a Dask DataFrame whose row order can differ between computations. Bounded labels go by position."""
+    if not is_dask_frame(source):
+        return
+    operations = (type(each).__name__ for each in source.table.frame.expr.lower_completely().walk())
+    if any("Shuffle" in name or "P2P" in name for name in operations):
+        raise ValueError(
+            "min_cluster_size and max_cluster_size label rows by position, but X is a Dask DataFrame with a shuffle "
+            "(as in merge, set_index or sort_values), whose row order can change in each computation. "
+            "Pass X.persist(), or write X to Parquet first."
+        )
+
+
 def _map_partition(row_map: RowMap, field: str, features: np.ndarray | None, omits_nan: bool, rows: Any) -> np.ndarray:
     source = open_source(rows)
     try:

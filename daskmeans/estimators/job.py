@@ -72,7 +72,10 @@ class Job:
         if is_dask_frame(source) and clustering.centers.offsets is None:  # Bounded labels need the rows' positions.
             model.labels_ = self._map_frame_labels(clustering.centers.derive(clustering.centers.values))
         else:
-            model.labels_ = self.mark_rows(collect_labels(points, source, clustering.centers), len(clustering.centers))
+            labels = collect_labels(points, source, clustering.centers)
+            if is_dask_frame(source):  # ``frame.assign`` needs one block for each partition.
+                labels = labels.rechunk((source.table.row_chunks,))
+            model.labels_ = self.mark_rows(labels, len(clustering.centers))
         store_label_rules(model, points, clustering.centers)
         store_centers(model, clustering.centers, source, self.feature_weights)
         model.cluster_sizes_, model.cluster_weights_ = statistics.sizes, statistics.weights.copy()

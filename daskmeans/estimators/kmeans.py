@@ -16,6 +16,7 @@ from daskmeans.estimators import parameters
 from daskmeans.estimators.base import CenterModel
 from daskmeans.estimators.center_cache import is_fitted
 from daskmeans.estimators.features import store_features
+from daskmeans.estimators.frame_results import check_row_order
 from daskmeans.estimators.initial_centers import check_centers, open_centers, read_centers
 from daskmeans.estimators.job import FitJob, Job, QueryJob
 from daskmeans.estimators.notices import check_cluster_sizes
@@ -298,6 +299,7 @@ class KMeans(CallbackSupportMixin, CenterModel):
         if (size_bounds := self._get_size_bounds()) is not None:
             may_omit = self.nan_policy == "omit" or source.may_be_masked
             size_bounds.check_row_count(source.row_count, int(self.n_clusters), may_omit=may_omit)
+            check_row_order(source)
         if self.algorithm == "hartigan":
             parameters.check_hartigan(source, self.n_clusters, self.metric)
         init = parameters.resolve_init(self.init, self.n_clusters, source)

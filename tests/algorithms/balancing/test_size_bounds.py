@@ -2,6 +2,7 @@ import pickle
 
 import dask
 import dask.array as da
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
@@ -240,7 +241,20 @@ def test_command_writes_bounded_labels(tmp_path, monkeypatch, options):
 
 
 def test_dask_frame_gets_bounded_labels():
-    import dask.dataframe as dd
-
     frame = dd.from_pandas(pd.DataFrame(DATA["mostly equal"], columns=list("abcd")), npartitions=3)
-    assert_bounded(KMeans(**EQUAL_SIZES).fit(frame), DATA["mostly equal"])
+    frame = frame.clear_divisions().map_partitions(lambda part: part[part.index // 2000 != 1])  # an empty partition
+    model = KMeans(8, max_cluster_size=500, random_state=0).fit(frame)
+    assert_bounded(model, frame.compute().to_numpy())
+    np.testing.assert_array_equal(frame.assign(label=model.labels_).compute()["label"], model.labels_)
+
+
+def test_shuffled_dask_frame_must_be_persisted():
+    table = pd.DataFrame(BLOBS, columns=list("abcd"))
+    frame = dd.from_pandas(table, npartitions=3).shuffle("a", shuffle_method="tasks")
+    with pytest.raises(ValueError, match=r"shuffle.*X\.persist\(\)"):
+        KMeans(**EQUAL_SIZES).fit(frame + 1)
+    frame = frame.persist()
+    model = KMeans(**EQUAL_SIZES).fit(frame)
+    labeled = frame.assign(label=model.labels_).compute()
+    assert labeled["label"].value_counts().tolist() == [750] * 8
+    assert (model.predict(labeled[list("abcd")]) != labeled["label"]).sum() <= 8
