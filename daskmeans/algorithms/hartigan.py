@@ -39,8 +39,8 @@ def run_transfers(
         move_count = 0
         for segment, segment_labels in zip(segments, labels, strict=True):
             values = load_dense(segment.rows)
-            state = segment_labels, panels, cluster_weights, change_steps, step, points.row_count
-            move_count += transfer_rows(describe_rows(values), segment.weights, exact.scale, *state)
+            arguments = segment_labels, panels, cluster_weights, change_steps, step, points.row_count
+            move_count += transfer_rows(describe_rows(values), segment.weights, exact.scale, *arguments)
             step += len(segment)
         points.log.rows_read += points.row_count
         if not move_count:

@@ -6,13 +6,16 @@ little more than the centers that moved. Work is counted in nominal CPU cycles, 
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from daskmeans.kernels import simd
 from daskmeans.kernels.compilation import inline, kernel, subroutine
 from daskmeans.kernels.simd import Pointer, Vector
+
+# Numba compiles a subroutine again for each integer type and literal, so labels and counters are widened first.
+to_int64: Any = np.int64
 
 BATCH_ROWS = 16
 ROUNDING_MARGIN = 1e-9  # A relative gain, or a remaining weight, below this may be a rounding error.
@@ -117,7 +120,7 @@ def add_row(values: Pointer, weight: float, square: float, state: Partition, spa
 @inline
 def move_row(rows: PackedRows, state: Partition, space: Workspace, row: int, target: int, is_forced: bool) -> None:
     """Move `row` to the cluster `target` if that lowers the inertia, or if `is_forced`."""
-    source, weight = np.int64(state.labels[row]), rows.weights[row]
+    source, weight = to_int64(state.labels[row]), rows.weights[row]
     values, width = get_row(rows.values, row), rows.values.shape[1]
     source_square = measure_square(values, get_row(state.means, source), width)
     target_square = measure_square(values, get_row(state.means, target), width)
@@ -161,7 +164,7 @@ def _improve_batch(rows: PackedRows, state: Partition, space: Workspace, batch: 
     savings = simd.splat(np.float32(-1), BATCH_ROWS)
     simd.store(lanes, 0, savings)
     for lane in range(BATCH_ROWS):
-        label = np.int64(state.labels[start + lane])
+        label = to_int64(state.labels[start + lane])
         if label != previous and lanes[lane] < 0:
             total = simd.splat(np.float32(state.weights[label]), BATCH_ROWS)
             scores = _score_batch(values, get_row(space.centers, label), feature_count) * total / (total - weights)
@@ -190,7 +193,7 @@ def _improve_batch(rows: PackedRows, state: Partition, space: Workspace, batch: 
         simd.store(nominated, 0, targets)
         for lane in range(BATCH_ROWS):
             if nominated[lane] != state.labels[start + lane]:
-                move_row(rows, state, space, start + lane, np.int64(nominated[lane]), False)
+                move_row(rows, state, space, start + lane, to_int64(nominated[lane]), False)
 
 
 @inline

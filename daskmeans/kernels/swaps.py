@@ -22,6 +22,7 @@ from daskmeans.kernels.partition import (
     move_row,
     select_label,
     sum_values,
+    to_int64,
 )
 from daskmeans.kernels.random import draw_uniform
 
@@ -57,7 +58,7 @@ class Proposals(NamedTuple):
 
 @subroutine
 def _list_members(state: Partition, space: Workspace, proposals: Proposals, cluster: int) -> int:
-    count, labels = np.int64(0), simd.get_pointer(state.labels)
+    count, labels = to_int64(0), simd.get_pointer(state.labels)
     zeros, ones = simd.splat(np.int32(0), BATCH_ROWS), simd.splat(np.int32(1), BATCH_ROWS)
     for start in range(0, len(state.labels), BATCH_ROWS):
         if simd.is_any_less(zeros, select_label(simd.load(labels, start, BATCH_ROWS), cluster, ones, zeros)):
@@ -83,7 +84,7 @@ def _propose_split(rows: PackedRows, state: Partition, space: Workspace, proposa
     mean, normal, sums = get_row(state.means, cluster), get_row(proposals.vectors, 0), get_row(proposals.vectors, 1)
     proposals.split_gains[cluster], total = 0.0, state.weights[cluster]
     if state.sizes[cluster] < 2:
-        return np.int64(0)
+        return to_int64(0)
     remaining, row, square = draw_uniform(seed, 0) * state.costs[cluster], 0, 0.0
     for index in range(count):
         row = proposals.members[index]
@@ -114,7 +115,7 @@ def _propose_split(rows: PackedRows, state: Partition, space: Workspace, proposa
         space.work[0] += count * (15 + width)
         if not 0 < weight < total * (1 - ROUNDING_MARGIN):
             proposals.split_gains[cluster] = 0.0
-            return np.int64(0)
+            return to_int64(0)
         # The children are at sums / weight and -sums / (total - weight) from the mean.
         square = 0.0
         for feature in range(width):
@@ -152,9 +153,9 @@ def _activate_neighbors(proposals: Proposals) -> None:
 
 @subroutine
 def _list_active_batches(state: Partition, space: Workspace, proposals: Proposals) -> int:
-    count = np.int64(0)
+    count = to_int64(0)
     for batch in range(len(space.batches)):
-        is_active = np.int64(0)
+        is_active = to_int64(0)
         for row in range(batch * BATCH_ROWS, (batch + 1) * BATCH_ROWS):
             is_active |= simd.get_pointer(proposals.is_active)[simd.get_pointer(state.labels)[row]]
         space.batches[count] = batch
@@ -191,7 +192,7 @@ def _reset_bounds(state: Partition, space: Workspace, means: np.ndarray, moved: 
 @subroutine
 def _choose_swap(proposals: Proposals, seed: int, noise: float) -> tuple[int, int]:
     """Return a cluster that is cheap to merge and one whose split gains much, varied by `noise` and by failures."""
-    removed = parent = np.int64(0)
+    removed = parent = to_int64(0)
     lowest, highest = math.inf, -math.inf
     for cluster in range(len(proposals.merge_costs)):
         cost = proposals.merge_costs[cluster] * (1 + noise * draw_uniform(seed, cluster))
@@ -224,7 +225,7 @@ def _try_swap(
     _activate_neighbors(proposals)
     proposals.is_active[removed] = proposals.is_active[partner] = proposals.is_active[parent] = 1
     batch_count, inertia = _list_active_batches(state, space, proposals), sum_values(state.costs)
-    count = _list_members(state, space, proposals, removed) if partner != removed else np.int64(0)
+    count = _list_members(state, space, proposals, removed) if partner != removed else to_int64(0)
     for index in range(count):
         proposals.sides[index] = True
     _move_members(rows, state, space, proposals, count, partner, shift)
@@ -291,7 +292,7 @@ def search_swaps(
     n_clusters, width = state.means.shape
     for row in range(len(state.labels)):
         if rows.weights[row] > 0:
-            values, label = get_row(rows.values, row), np.int64(state.labels[row])
+            values, label = get_row(rows.values, row), to_int64(state.labels[row])
             add_row(
                 values,
                 rows.weights[row],
@@ -301,7 +302,7 @@ def search_swaps(
                 label,
             )
     inertia = _accept_partition(rows, state, best, space, proposals, sum_values(state.costs), seed)
-    trial, failure_count = np.int64(0), 0
+    trial, failure_count = to_int64(0), 0
     while inertia > 0 and failure_count < max_failures:
         lowest_cost, highest_gain = math.inf, 0.0
         for cluster in range(n_clusters):
@@ -312,7 +313,7 @@ def search_swaps(
         is_likely = highest_gain > _LIKELY_GAIN_RATIO * lowest_cost and failure_count < _MAX_LIKELY_FAILURES
         if space.work[0] > max_work and not (is_likely and trial < n_clusters):
             return True
-        trial, trial_seed = trial + 1, np.int64(draw_uniform(seed, trial) * 2**52)
+        trial, trial_seed = trial + 1, to_int64(draw_uniform(seed, trial) * 2**52)
         removed, parent = _choose_swap(proposals, trial_seed, 0.0 if is_likely and not failure_count else 1.0)
         if not is_likely and draw_uniform(trial_seed, n_clusters) < _RESPLIT_PROBABILITY:
             parent = _propose_merge(state, space, proposals, removed)

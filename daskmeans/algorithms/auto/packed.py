@@ -14,7 +14,9 @@ from daskmeans.rows import RowSet, RowShape
 _CYCLES_PER_SECOND = 2.8e9  # nominal
 _CHAIN_COUNT = 2  # independent searches, on a thread each; fixed, so that the cores do not affect the result
 _PHASE_COUNT = 2  # Each phase sorts the rows again, and continues all chains from the best one.
-_FAILURES_PER_CENTER = 5  # This many consecutive failures of each cluster's merge and split indicate a minimum.
+# Consecutive failures that indicate a minimum: several for each cluster's merge and split.
+_MIN_FAILURES, _FAILURES_PER_CENTER = 20, 5
+_SAME_MINIMUM_TOLERANCE = 1e-4  # Chains whose inertias differ by more have found different minima.
 _MAX_FEATURES = 256  # Wider rows make a single-row move cost as much as a row's assignment.
 _MAX_PACKED_VALUES = 2**21  # 16 MiB in float64, of which sorting holds three copies
 _MAX_ROW_CENTER_PAIRS = 2**25  # 32 MiB of gaps in all chains
@@ -61,7 +63,8 @@ def _sort_rows(rows: PackedRows, means: np.ndarray) -> tuple[PackedRows, np.ndar
 def _allocate_partition(labels: np.ndarray, means: np.ndarray) -> Partition:
     gaps = np.full((len(labels) // BATCH_ROWS, -(-len(means) // 8) * 8), np.inf, np.float32)
     gaps[:, : len(means)] = -1
-    return Partition(labels.copy(), gaps, means.copy(), *np.zeros((2, len(means))), np.zeros(len(means), np.int64))
+    weights, costs = np.zeros((2, len(means)))
+    return Partition(labels.copy(), gaps, means.copy(), weights, costs, np.zeros(len(means), np.int64))
 
 
 def _run_chain(
@@ -92,7 +95,7 @@ def _run_chain(
         sides=np.empty(len(labels), bool),
         vectors=np.empty((2, width)),
     )
-    max_failures = _FAILURES_PER_CENTER * n_clusters
+    max_failures = _MIN_FAILURES + _FAILURES_PER_CENTER * n_clusters
     return best, search_swaps(rows, state, best, space, proposals, seed, work, max_failures)
 
 
@@ -127,7 +130,8 @@ def search_packed_rows(
             return None
         means = best.means
         inertias.append(float(best.costs.sum() * unit * unit * weight_unit))
-        if not can_improve:
+        highest_inertia = max(partition.costs.sum() for partition, _ in chains)
+        if not can_improve and highest_inertia <= (1 + _SAME_MINIMUM_TOLERANCE) * best.costs.sum():
             break
     means = means[:, :feature_count] * unit
     return centers.derive((means if scale is None else means / scale) + origin), tuple(inertias)

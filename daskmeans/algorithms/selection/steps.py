@@ -30,7 +30,7 @@ def add_clusters(points: MemoryPoints, clustering: Clustering, max_count: int, s
     min_gain = max(splits.gains.max(), clustering.gain)
     if (outliers := propose_outlier_clusters(points, clustering.centers, seed, min_gain).values).size:
         return run_short_lloyd(points, clustering.centers.derive(np.vstack([clustering.update.values, outliers[0]])))
-    count = min(max_count, np.count_nonzero(splits.gains > max(_MIN_GAIN_RATIO * splits.gains.max(), 0)))
+    count = min(max_count, int(np.count_nonzero(splits.gains > max(_MIN_GAIN_RATIO * splits.gains.max(), 0))))
     if not count:
         return None
     centers, weights = clustering.get_updated_centers(), clustering.statistics.weights
