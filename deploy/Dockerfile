@@ -1,5 +1,5 @@
 # One image for the scheduler, the workers and the job. Build it in the repository root:
-#   docker build --file deploy/Dockerfile --tag daskmeans:0.1.0 .
+#   docker build --file deploy/Dockerfile --tag daskmeans:0.2.0 .
 FROM python:3.14-slim AS build
 WORKDIR /source
 COPY pyproject.toml requirements.lock README.md ./

@@ -3,7 +3,7 @@
 name: daskmeans
 
 x-container: &container
-  image: daskmeans:0.1.0
+  image: daskmeans:0.2.0
   pull_policy: never
   init: true
   user: ${CONTAINER_USER:-1000:1000}

@@ -37,7 +37,7 @@ spec:
           secret: {secretName: daskmeans-tls, defaultMode: 288} # 0440
       containers:
         - name: job
-          image: &image registry.example.com/daskmeans:0.1.0
+          image: &image registry.example.com/daskmeans:0.2.0
           args:
             - daskmeans
             - fit
