@@ -31,10 +31,10 @@ def run_transfers(
     cluster_weights = np.full(len(panels) * panels.shape[2], np.nan)  # No comparison selects the padding.
     cluster_weights[: len(centers)] = statistics.weights
     change_steps, step = np.zeros(len(panels), np.int64), 0
-    if state := checkpoint.restore():
-        panels, cluster_weights, change_steps = (state[name].copy() for name in ("panels", "weights", "change_steps"))
-        labels = np.split(state["labels"].copy(), np.cumsum([len(segment) for segment in segments[:-1]], dtype=int))
-        step = int(state["step"])
+    if saved := checkpoint.restore():
+        panels, cluster_weights, change_steps = (saved[name].copy() for name in ("panels", "weights", "change_steps"))
+        labels = np.split(saved["labels"].copy(), np.cumsum([len(segment) for segment in segments[:-1]], dtype=int))
+        step = int(saved["step"])
     while step < max_sweeps * points.row_count:
         move_count = 0
         for segment, segment_labels in zip(segments, labels, strict=True):

@@ -75,7 +75,7 @@ class Clustering(NamedTuple):
     @classmethod
     def unpack(cls, arrays: dict[str, np.ndarray], points: Points) -> Clustering:
         centers = Centers(arrays["centers"], points.metric)
-        counts = *arrays["counts"].tolist(), arrays.get("missing_counts")
+        counts: Any = *arrays["counts"].tolist(), arrays.get("missing_counts")
         statistics = Statistics(arrays["totals"], points.shape.is_sparse, *counts)
         history, estimates = tuple(map(tuple, arrays["history"].tolist())), tuple(arrays["estimates"].tolist())
         round_passes = int(arrays.get("round_passes", 0))  # Format version 1 has none.

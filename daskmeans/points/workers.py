@@ -97,8 +97,8 @@ class ClusterPoints(GraphPoints):
     def _process_groups(self, regrouping: Regrouping, receive: Callable[[int, Any, int], None]) -> None:
         graph, nodes, _, is_reading = self.plan_pass(None, returns_rows=True)
         shuffle = ShuffleGraph(graph, nodes, is_reading, regrouping, uuid.uuid4().hex)
-        checksums, pending_keys = dict[int, int](), set(shuffle.checksum_keys)
-        finished: list[tuple[int, Any, int]] = []
+        checksums, pending_keys = dict[int, int](), set[Hashable](shuffle.checksum_keys)
+        finished: list[tuple[Any, ...]] = []
 
         def receive_value(key: Hashable, value: Any) -> None:
             if key in shuffle.group_keys:

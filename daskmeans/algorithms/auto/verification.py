@@ -43,7 +43,7 @@ def _has_similar_blocks(labels: np.ndarray, block_indices: np.ndarray) -> bool:
     counts = np.bincount(blocks * cluster_count + labels, minlength=(blocks.max() + 1) * cluster_count)
     counts = counts.reshape(-1, cluster_count)[:, np.bincount(labels) > 0]
     expected = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / len(labels)
-    degrees_of_freedom = (counts.shape[0] - 1) * (counts.shape[1] - 1)
+    degrees_of_freedom = (len(counts) - 1) * (len(counts[0]) - 1)
     return ((counts - expected) ** 2 / expected).sum() <= _MAX_DESIGN_EFFECT * degrees_of_freedom + _CHI_SQUARE_MARGIN
 
 
