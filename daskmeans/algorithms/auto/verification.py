@@ -44,7 +44,8 @@ def _has_similar_blocks(labels: np.ndarray, block_indices: np.ndarray) -> bool:
     counts = counts.reshape(-1, cluster_count)[:, np.bincount(labels) > 0]
     expected = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / len(labels)
     degrees_of_freedom = (len(counts) - 1) * (len(counts[0]) - 1)
-    return ((counts - expected) ** 2 / expected).sum() <= _MAX_DESIGN_EFFECT * degrees_of_freedom + _CHI_SQUARE_MARGIN
+    chi_square = float(((counts - expected) ** 2 / expected).sum())
+    return chi_square <= _MAX_DESIGN_EFFECT * degrees_of_freedom + _CHI_SQUARE_MARGIN
 
 
 def rank_if_representative(
