@@ -77,9 +77,12 @@ def measure_fit(solver: str, mode: str, name: str, data_directory: Path, seed: i
     stride, warm_up_clusters = (16, 2048) if mode == "large-k" else (4, n_clusters)
     fit_centers(solver, rows[::stride].copy(), warm_up_clusters, seed, init)
     seconds, centers = time_call(fit_centers, solver, rows, n_clusters, seed, init)
-    if mode == "large-k" and solver == "daskmeans":
+    if mode != "large-k":
+        return seconds, compute_inertia(rows, centers)
+    if solver == "daskmeans":
         compare_assignments(name, rows[::5].copy(), centers)
-    return seconds, compute_inertia(rows, centers)
+    # A float64 brute force would take longer than the fits, and ``score`` is exact.
+    return seconds, -import_module("daskmeans").KMeans.from_centers(centers).score(rows)
 
 
 def print_results(name: str, results: Results) -> None:

@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,9 @@ from hypothesis import settings
 
 settings.register_profile("default", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("default")
+
+# A shell starts background jobs with SIGINT ignored, and the tests of interruption need it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

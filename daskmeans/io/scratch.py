@@ -72,7 +72,8 @@ def _remove_abandoned(parent: Path, prefix: str) -> None:
 def _remove_directory(path: str, lock: Any, owner_id: int) -> None:
     if os.getpid() == owner_id:  # A forked process inherits the finalizers.
         lock.release()
-        shutil.rmtree(path, ignore_errors=True)
+        with suppress(OSError):  # After an error, tasks may still be running. They cannot write under the new name.
+            shutil.rmtree(Path(path).rename(f"{path}-removed"), ignore_errors=True)
 
 
 def _remove_when_idle(remove: Any, client: Any) -> None:

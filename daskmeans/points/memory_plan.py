@@ -170,15 +170,16 @@ def plan_memory(
         client_bytes += source.row_count * np.dtype(np.int32).itemsize  # labels_
 
     def project_minimum(thread_count: int) -> float:
-        # The packed centers, another task's sums, and per thread a block and its sums.
+        # The packed centers, and per thread a block and its sums.
         base_bytes = client_bytes if client is None else _MIN_WORKER_BYTES
-        shared_bytes = base_bytes + (_PACKED_CENTER_COPIES + (task_count > 1)) * center_bytes
+        shared_bytes = base_bytes + _PACKED_CENTER_COPIES * center_bytes
         return shared_bytes + min(thread_count, task_count) * (read_bytes + center_bytes)
 
     def project_peak(thread_count: int, run_length: int = 1) -> float:
-        # Also the previous pass's centers, and per thread the stored block and a sum for each level of its run's tree.
+        # Also the previous pass's centers, another task's sums, and per thread the stored block and a sum for each
+        # level of its run's tree.
         base_bytes = 0 if client is None else _MAX_WORKER_BYTES - _MIN_WORKER_BYTES
-        shared_bytes = base_bytes + _PACKED_CENTER_COPIES * center_bytes
+        shared_bytes = base_bytes + (_PACKED_CENTER_COPIES + (task_count > 1)) * center_bytes
         thread_bytes = read_bytes + _ROW_RESULT_BYTES * segment_rows + (1 + run_length.bit_length()) * center_bytes
         return project_minimum(thread_count) + shared_bytes + min(thread_count, task_count) * thread_bytes
 

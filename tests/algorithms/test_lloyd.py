@@ -156,7 +156,7 @@ def test_standardize_equals_scaled_input(kind):
 @pytest.mark.parametrize("dtype", ["f2", "u1", "i2", "f4"])
 @pytest.mark.parametrize("algorithm", ["auto", "lloyd"])
 def test_input_is_not_copied_whole(dtype, algorithm):
-    X = np.resize(np.abs(make_blobs(10_007, 128, 4)[0]).astype(dtype), (2**27 // 128 // np.dtype(dtype).itemsize, 128))
+    X = np.resize(np.abs(make_blobs(10_007, 128, 4)[0]).astype(dtype), (2**20 if dtype != "f4" else 2**19, 128))
     model = KMeans(4, algorithm=algorithm, max_iter=2, random_state=0).fit(X[:50_000])
     tracemalloc.start()
     try:

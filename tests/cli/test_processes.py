@@ -7,7 +7,7 @@ import signal
 import ssl
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -65,7 +65,10 @@ def test_ctrl_c_stops_local_workers_that_listen_on_loopback(start_cli, endless_f
     process = start_cli(f"{endless_fit} --workers 2")
     next(line for line in process.stderr if line.startswith("Started"))
     children = psutil.Process(process.pid).children(recursive=True)
-    connections = [each for member in (psutil.Process(process.pid), *children) for each in member.net_connections()]
+    connections = []
+    for member in psutil.Process(process.pid), *children:
+        with suppress(psutil.NoSuchProcess):  # Libraries run short helper programs.
+            connections += member.net_connections()
     assert {each.laddr.ip for each in connections if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
     os.killpg(process.pid, signal.SIGINT)  # A terminal signals the whole process group.
     _, stderr = process.communicate(timeout=60)

@@ -134,6 +134,7 @@ def test_task_order_does_not_change_sums(build, client):
 
 def test_no_distance_matrix_is_held(build):
     X = np.random.default_rng(0).random((200_000, 2))
+    build(2500, max_iter=2, tol=1e-2).fit(X[:20_000])  # Tracing the compilation of the kernels would take a minute.
     tracemalloc.start()
     try:
         build(5000, max_iter=2, tol=1e-2).fit(X)

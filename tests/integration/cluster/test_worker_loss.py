@@ -10,6 +10,7 @@ import zarr
 from distributed import Client, LocalCluster
 
 from daskmeans import KMeans, write_array
+from daskmeans.algorithms.auto.regions import rounds
 from tests.support.faults import assert_identical, wait_until
 from tests.support.workload import CHUNK_COUNT, CHUNK_ROWS, CLUSTER_OPTIONS, PARAMETERS
 
@@ -47,6 +48,26 @@ def test_worker_killed_during_each_stage(
     before_pass(inject_kill)
     assert_identical(KMeans(**PARAMETERS | parameters).fit(faulty_array), expected)
     assert not remaining
+
+
+@pytest.mark.usefixtures("streamed")
+def test_worker_killed_while_rows_are_sent_to_their_regions(client, faulty_array, faults, fit_undisturbed, monkeypatch):
+    monkeypatch.setattr(rounds, "_MIN_CLUSTERS", 100)
+    monkeypatch.setattr(rounds, "_REGION_CLUSTERS", 40)
+    monkeypatch.setattr(rounds, "_ROUNDS", rounds._SHORT_ROUNDS)
+    parameters, run_round = {"algorithm": "auto", "n_clusters": 100, "init": "k-means||"}, rounds._run_round
+    expected, injected_rounds = fit_undisturbed(**parameters), []
+
+    def kill_and_run(points, clusters, n_clusters, plan, seed):
+        if not injected_rounds:
+            injected_rounds.append(plan)
+            faults.inject("kill", 20)
+        return run_round(points, clusters, n_clusters, plan, seed)
+
+    monkeypatch.setattr(rounds, "_run_round", kill_and_run)
+    assert_identical(KMeans(**PARAMETERS | parameters).fit(faulty_array), expected)
+    assert injected_rounds
+    assert not faults.count_pending()
 
 
 def test_lost_cached_blocks_are_read_again(client, faulty_array, faults, before_pass, fit_undisturbed):
