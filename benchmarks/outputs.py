@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from workloads import make_mixture, make_patches, time_call
+from workloads import make_mixture, make_patches, select_blas_kernels, time_call
 
 from daskmeans import KMeans
 
@@ -76,6 +76,7 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", choices=list(sections))
     parser.add_argument("--scale", type=float, default=1, help="multiplies the number of rows")
     arguments = parser.parse_args()
+    select_blas_kernels()
     for name in arguments.sections or sections:
         sections[name](arguments.scale)
 

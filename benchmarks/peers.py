@@ -9,14 +9,20 @@ Figures are medians over the seeds. "large-k" also times an exact assignment of 
 
 import argparse
 import multiprocessing
-import os
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from pathlib import Path
 
 import numpy as np
-from workloads import CLUSTER_COUNTS, LARGE_CLUSTER_COUNTS, compute_inertia, load_workload, time_call
+from workloads import (
+    CLUSTER_COUNTS,
+    LARGE_CLUSTER_COUNTS,
+    compute_inertia,
+    load_workload,
+    select_blas_kernels,
+    time_call,
+)
 
 ESTIMATOR_MODULES = {"daskmeans": "daskmeans", "scikit-learn": "sklearn.cluster", "oneDAL": "sklearnex.cluster"}
 ITERATION_COUNT = 20
@@ -123,9 +129,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
-    if (cpu_info := Path("/proc/cpuinfo")).exists() and "avx2" in (flags := cpu_info.read_text()):
-        # The OpenBLAS inside faiss does not recognize recent CPUs, and would fall back to slow kernels.
-        os.environ["OPENBLAS_CORETYPE"] = "SkylakeX" if "avx512bw" in flags else "Haswell"
+    select_blas_kernels()
     solvers = ["daskmeans", *(arguments.peers or PEERS[arguments.mode])]
     all_results = {}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:

@@ -1,5 +1,6 @@
 """The data of the benchmarks."""
 
+import os
 import tempfile
 import time
 from collections.abc import Callable
@@ -18,6 +19,12 @@ def time_call(function: Callable[..., Any], *arguments: Any) -> tuple[float, Any
     start = time.perf_counter()
     result = function(*arguments)
     return time.perf_counter() - start, result
+
+
+def select_blas_kernels() -> None:
+    """Call before importing faiss, whose OpenBLAS does not recognize recent CPUs and would use slow kernels."""
+    if (cpu_info := Path("/proc/cpuinfo")).exists() and "avx2" in (flags := cpu_info.read_text()):
+        os.environ["OPENBLAS_CORETYPE"] = "SkylakeX" if "avx512bw" in flags else "Haswell"
 
 
 def compute_inertia(rows: np.ndarray, centers: np.ndarray) -> float:
