@@ -49,10 +49,8 @@ def main() -> None:
         seconds, output = time_call(subprocess.check_output, [*command, "--random-state", "0"])
         client_seconds, cluster_seconds = np.subtract(measure_cpu_seconds(), start_seconds)
         centers, summary = np.load(model_path)["cluster_centers_"].astype(np.float32), json.loads(output)
-    client_mib = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
     print(f"job {seconds:.0f} s, {summary['n_passes']:.1f} passes, inertia {summary['inertia']:.6g}")
     print(f"client: {client_seconds / (client_seconds + cluster_seconds):.0%} of the CPU time")
-    print(f"largest process: {client_mib:.0f} MiB", flush=True)
     print(f"{seconds / time_faiss(path, centers):.2f} times one assignment by faiss")
 
 

@@ -10,7 +10,8 @@ from daskmeans.estimators.parameters import check_query_parameters
 from daskmeans.points.segment import Origin, Segment
 
 _MAX_ROW_COUNT = 4  # The kernels score four rows at once, so more threads could not help.
-_MAX_PRODUCT_COUNT = 100_000  # rows * n_clusters * n_features that take less time than a call on the thread pool
+# This many products of features take about 0.1 ms, less than a job and its thread pool add. A row costs some more.
+_MAX_PRODUCT_COUNT, _ROW_PRODUCT_COUNT = 2_000_000, 500
 
 
 def label_few_rows(model: Any, X: Any) -> np.ndarray | None:
@@ -23,7 +24,8 @@ def label_few_rows(model: Any, X: Any) -> np.ndarray | None:
     if features is not None or X.shape[1] != centers.values.shape[1]:
         return None
     # The labels of a memory map, which is the base of its views, need the provenance that a job adds.
-    is_small = len(X) * centers.values.size <= _MAX_PRODUCT_COUNT and getattr(X.base, "base", None) is None
+    product_count = len(X) * (centers.values.size + _ROW_PRODUCT_COUNT)
+    is_small = product_count <= _MAX_PRODUCT_COUNT and getattr(X.base, "base", None) is None
     if len(X) > _MAX_ROW_COUNT and not is_small:
         return None
     origin = Origin((slice(0, len(X)),), (len(X),))
